@@ -1,0 +1,1 @@
+"""Orthogonal Random Attention."""

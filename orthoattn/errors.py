@@ -1,0 +1,33 @@
+"""The errors that the command line reports without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """A mistake in a setting, an argument or a file. The message names the cause."""
+
+
+class RunError(RuntimeError):
+    """A run that had to stop, although its settings were valid."""
+
+
+def require(condition: object, message: str) -> None:
+    """Raises `UserError(message)` unless the condition holds."""
+    if not condition:
+        raise UserError(message)
+
+
+def require_positive(section: str, config: object, *names: str) -> None:
+    """Checks that the named fields of a config are above zero, where they are set."""
+    for name in names:
+        value = getattr(config, name)
+        require(value is None or value > 0, f"{section}.{name} must be positive, not {value}")
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, or all of them."""
+    options = sorted(known)
+    if nearest := difflib.get_close_matches(name, options, n=1):
+        return f"did you mean {nearest[0]}?"
+    return f"choose from {', '.join(options)}"

@@ -1,0 +1,30 @@
+"""Keeps every test on this machine, away from cloud services and the user's caches."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before JAX loads. ORTHOATTN_TEST_DEVICE=1 leaves a real accelerator to JAX instead.
+if not os.environ.get("ORTHOATTN_TEST_DEVICE"):
+    os.environ.update(
+        JAX_PLATFORMS="cpu",
+        TPU_SKIP_MDS_QUERY="1",  # Or libtpu asks a cloud metadata server.
+        TPU_ACCELERATOR_TYPE="v5litepod-4",
+        TPU_WORKER_HOSTNAMES="localhost",
+        TPU_LOG_DIR="disabled",
+        ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    )
+os.environ.update(NO_GCE_CHECK="true", MPLBACKEND="agg")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["ORTHOATTN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("ORTHOATTN_DATA"):
+        pytest.skip("set ORTHOATTN_DATA to a folder with the real data sets")
+    return Path(os.environ["ORTHOATTN_DATA"])
