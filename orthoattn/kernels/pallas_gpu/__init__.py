@@ -1,0 +1,52 @@
+"""Flash attention for Hopper GPUs, in Mosaic GPU. `docs/kernel-gpu.md` has the design.
+
+This file imports on any JAX; the kernels load on first use.
+"""
+
+import re
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from orthoattn.kernels.bias import T5Bias
+from orthoattn.kernels.request import Request
+
+_JAX_TO_COMPILE = (0, 11, 2)
+_JAX_TO_INTERPRET = (0, 12, 1)
+_MAX_HEAD_SIZE = 128  # Beyond it, the keys' and values' gradients do not fit in registers.
+_MAX_GRID = 65535  # CUDA's limit on the grid axes that hold the batch and the heads.
+_HOPPER = re.compile(r"\bG?H(20|100|200|800)\b")
+
+
+def refusal(request: Request) -> str | None:
+    batch, _, heads, size = request.q.shape
+    if isinstance(request.bias, T5Bias):
+        return "it has no T5 bias"
+    if request.q.dtype != jnp.bfloat16:
+        return f"it takes bfloat16, not {request.q.dtype}"
+    if size > _MAX_HEAD_SIZE:
+        return f"it takes head sizes up to {_MAX_HEAD_SIZE}, not {size}"
+    if max(batch, heads) > _MAX_GRID:
+        return f"it takes up to {_MAX_GRID} rows and heads, not {batch} and {heads}"
+    return _platform_refusal(request)
+
+
+def attend(request: Request) -> Float[Array, "batch q_length heads size"]:
+    from orthoattn.kernels.pallas_gpu.flash import flash_attention
+
+    return flash_attention(request)
+
+
+def _platform_refusal(request: Request) -> str | None:
+    needed = _JAX_TO_INTERPRET if request.interpret else _JAX_TO_COMPILE
+    if jax.__version_info__ < needed:
+        return f"it needs jax {'.'.join(map(str, needed))} or newer, not {jax.__version__}"
+    if request.interpret or _HOPPER.search(request.device_kind):
+        return None
+    if request.device_kind != "cpu":
+        return f"it needs a Hopper GPU (H100, H200), not {request.device_kind}"
+    # A traced call may yet be lowered for cuda by name.
+    if not isinstance(request.q, jax.core.Tracer):
+        return "it needs a Hopper GPU, or interpret=True on a CPU"
+    return None
