@@ -1,0 +1,88 @@
+"""What every tokenizer offers, and how it is saved."""
+
+import abc
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, SupportsIndex
+
+import numpy as np
+from etils import epath
+
+from orthoattn.data import cache
+from orthoattn.data.files import as_path
+from orthoattn.data.pieces import Piece, cut
+from orthoattn.errors import UserError
+
+FORMAT_VERSION = 1
+FOLDER = "tokenizer"
+DESCRIPTION = "info.json"
+
+Ids = Sequence[int] | np.ndarray
+
+
+class Tokenizer(abc.ABC):
+    """Turns text into ids below `vocab_size`, and back.
+
+    Attributes:
+        model: The bytes that define the tokenizer, from which its class rebuilds it.
+        vocab_size: The number of ids, with the separator.
+        separator: The one special id. It starts and ends a document, and no text encodes to it.
+    """
+
+    kind: ClassVar[str]
+    model_file: ClassVar[str | None]
+    model: bytes
+    vocab_size: int
+    separator: int
+
+    def __init__(self, model: bytes = b"") -> None:
+        self.model = model
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} tokenizer of {self.vocab_size:,} tokens>"
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A hash of what decides the ids. Saving and loading keep it."""
+        return cache.digest(self.kind, hashlib.sha256(self.model).hexdigest())
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text, with no special token."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(f"{text[error.start]!r} is not a Unicode character") from None
+        parts = self.encode_pieces(cut(text), workers=1)
+        return np.concatenate([np.asarray(part, np.int64) for part in parts]).tolist()
+
+    def decode(self, ids: Iterable[SupportsIndex]) -> str:
+        """The text of some ids. Separators vanish, and broken UTF-8 becomes U+FFFD."""
+        # An array on a device is fetched at once instead of id by id.
+        values = ids.tolist() if hasattr(ids, "tolist") else [int(value) for value in ids]
+        for value in values:
+            if not 0 <= value < self.vocab_size:
+                raise UserError(f"token {value} is outside the vocabulary of {self.vocab_size}")
+        return self._decode([value for value in values if value != self.separator])
+
+    def save(self, folder: epath.PathLike) -> None:
+        """Writes the subfolder `tokenizer/`, for `load_tokenizer(folder)`."""
+        target = as_path(folder) / FOLDER
+        if self.model_file:
+            cache.write_whole(target / self.model_file, self.model)
+        description = {
+            "format_version": FORMAT_VERSION,
+            "kind": self.kind,
+            "vocab_size": self.vocab_size,
+            "separator": self.separator,
+            "fingerprint": self.fingerprint,
+        }
+        cache.write_whole(target / DESCRIPTION, json.dumps(description, indent=2).encode())
+
+    @abc.abstractmethod
+    def encode_pieces(self, pieces: Sequence[Piece], *, workers: int) -> Sequence[Ids]:
+        """The ids of each piece, computed by at most `workers` threads."""
+
+    @abc.abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...

@@ -1,0 +1,98 @@
+"""Tokenizers that were trained elsewhere: a SentencePiece model, or a `tokenizer.json`."""
+
+import abc
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from orthoattn.data.pieces import Piece
+from orthoattn.data.tokenizers.base import Ids, Tokenizer
+from orthoattn.errors import UserError
+
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+
+
+class _Pretrained(Tokenizer):
+    def encode_pieces(self, pieces: Sequence[Piece], *, workers: int) -> Sequence[Ids]:
+        # Many tokenizers put a space before a text. Inside a document they must not, so a piece
+        # is encoded after the character before it, whose own tokens are then taken off.
+        encoded = self._encode([piece.before + piece.text for piece in pieces], workers)
+        for index, piece in enumerate(pieces):
+            if piece.before:
+                [lead] = self._encode([piece.before], 1)
+                if encoded[index][: len(lead)] == lead:
+                    del encoded[index][: len(lead)]
+                else:
+                    [encoded[index]] = self._encode([piece.text], 1)
+        if any(self.separator in ids for ids in encoded):
+            raise UserError(
+                f"data.tokenizer encodes ordinary text as its end-of-text token {self.separator}, "
+                "which would end the document there; remove that token's spelling from the text"
+            )
+        return encoded
+
+    def _set_separator(self, end_token: int | None, size: int) -> None:
+        """Uses the end-of-text token, or else adds an id."""
+        self.separator = size if end_token is None else end_token
+        self.vocab_size = max(size, self.separator + 1)
+
+    @abc.abstractmethod
+    def _encode(self, texts: list[str], workers: int) -> list[list[int]]: ...
+
+
+class SentencePiece(_Pretrained):
+    """Any SentencePiece model, with its own normalization."""
+
+    kind = "sentencepiece"
+    model_file = "sentencepiece.model"
+
+    def __init__(self, model: bytes) -> None:
+        import sentencepiece
+
+        super().__init__(model)
+        self._processor = sentencepiece.SentencePieceProcessor()
+        self._processor.load_from_serialized_proto(model)
+        end = self._processor.eos_id()
+        self._set_separator(end if end >= 0 else None, self._processor.get_piece_size())
+
+    def _encode(self, texts: list[str], workers: int) -> list[list[int]]:
+        return self._processor.encode(texts, num_threads=workers)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._processor.decode(ids)
+
+
+class HuggingFace(_Pretrained):
+    """A `tokenizer.json`. Special tokens that are spelt out in the text are ordinary text."""
+
+    kind = "huggingface"
+    model_file = "tokenizer.json"
+
+    def __init__(self, model: bytes) -> None:
+        try:
+            import tokenizers
+        except ImportError as error:
+            raise UserError("a tokenizer.json needs: pip install 'orthoattn[hf]'") from error
+
+        super().__init__(model)
+        self._tokenizer = tokenizers.Tokenizer.from_str(model.decode("utf-8-sig")).compile()
+        vocabulary = self._tokenizer.get_vocab()
+        end = next((vocabulary[token] for token in _END_TOKENS if token in vocabulary), None)
+        self._set_separator(end, max(vocabulary.values()) + 1)
+
+    def _encode(self, texts: list[str], workers: int) -> list[list[int]]:
+        if workers == 1:
+            return [self._encode_one(text) for text in texts]
+        with ThreadPoolExecutor(workers) as pool:
+            return list(pool.map(self._encode_one, texts))
+
+    def _encode_one(self, text: str) -> list[int]:
+        return self._tokenizer.encode(
+            text,
+            add_special_tokens=False,
+            encode_special_tokens=True,
+            padding=None,
+            truncation=None,
+        ).ids
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
