@@ -15,7 +15,9 @@ Axes = tuple[str | None, ...]
 
 RULES: dict[str, tuple[str, ...]] = {
     # Activations.
-    "batch": ("data", "fsdp"),
+    "batch": ("data", "fsdp", "expert"),
+    # The devices along the expert axis pool their rows, and each serves its own experts.
+    "routed_batch": ("data", "fsdp"),
     "length": ("sequence",),
     # Attention needs whole sequences, so the sequence axis splits its heads instead (Ulysses).
     "attention_heads": ("tensor", "sequence"),
@@ -24,6 +26,7 @@ RULES: dict[str, tuple[str, ...]] = {
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
+    "experts": ("expert",),
 }
 
 
@@ -36,6 +39,7 @@ class MeshConfig:
 
     data: int = -1
     fsdp: int = 1
+    expert: int = 1
     sequence: int = 1
     tensor: int = 1
 
@@ -89,8 +93,11 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
 
 def mesh_axes(mesh: Mesh | AbstractMesh, name: str | None, size: int) -> tuple[str, ...] | None:
     """The mesh axes that split a dimension: those of its rule that exist and divide it."""
+    candidates = RULES[name] if name else ()
+    if name == "batch":  # On a mesh with the caller's own names, rows are the safe thing to split.
+        candidates += tuple(a for a in mesh.axis_names if not hasattr(MeshConfig, a))
     chosen = []
-    for axis in RULES[name] if name else ():
+    for axis in candidates:
         ways = mesh.shape.get(axis, 1)
         if ways > 1 and size % ways == 0 and axis in mesh.auto_axes:
             chosen.append(axis)
@@ -109,3 +116,14 @@ def constrain(x: jax.Array, *axes: str | None) -> jax.Array:
     if mesh.size <= 1 or "fsdp" not in mesh.auto_axes:
         return x
     return jax.lax.with_sharding_constraint(x, partition(mesh, axes, x.shape))
+
+
+def current_mesh(x: jax.Array) -> AbstractMesh:
+    """The mesh in force, or else the one that `x` lies on; it may be empty."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.typeof(x).sharding.mesh if mesh.empty else mesh
+
+
+def device_kind(x: jax.Array) -> str:
+    """What `x` will be computed on: not the default device, when compiling for a pod."""
+    return (current_mesh(x).abstract_device or jax.devices()[0]).device_kind

@@ -60,9 +60,6 @@ def attention(
     """
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     _check_shapes(q, k, v, position_bias)
-    mesh = jax.sharding.get_abstract_mesh()
-    if mesh.empty:
-        mesh = jax.typeof(q).sharding.mesh
     request = Request(
         q,
         k,
@@ -72,7 +69,7 @@ def attention(
         causal=causal,
         scale=float(q.shape[-1] ** -0.5 if scale is None else scale),
         interpret=interpret,
-        device_kind=(mesh.abstract_device or jax.devices()[0]).device_kind,
+        device_kind=sharding.device_kind(q),
     )
     name = _choose(request) if backend == "auto" else _checked(backend, request)
     require(
@@ -80,7 +77,7 @@ def attention(
         f"interpret=True needs backend={' or '.join(_INTERPRETABLE)}, not {name}",
     )
     _choices.get(set()).add(name)
-    return _attend_on_shards(_load(name), request, mesh)
+    return _attend_on_shards(_load(name), request, sharding.current_mesh(q))
 
 
 @contextlib.contextmanager
@@ -165,8 +162,6 @@ def _attend_on_shards(backend: Backend, request: Request, mesh: AbstractMesh) ->
         return backend.attend(request)
     batch = sharding.mesh_axes(mesh, "batch", request.q.shape[0])
     heads = sharding.mesh_axes(mesh, "attention_heads", request.k.shape[2])
-    if batch is None and heads is None and backend is _load("xla"):
-        return backend.attend(request)  # On a mesh with other names, the compiler knows better.
     qkv, ids = PartitionSpec(batch, None, heads, None), PartitionSpec(batch, None)
     specs = dataclasses.replace(
         jax.tree.map(lambda _: ids, request),
