@@ -11,7 +11,7 @@ from typing import Any
 
 from etils import epath
 
-from orthoattn.data.files import as_path, is_remote
+from orthoattn.data.files import absolute, as_path, exists, is_remote
 from orthoattn.errors import RunError, require
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def cache_root(cache_dir: str | None) -> epath.Path:
         not is_remote(folder) or folder.startswith("gs://"),
         f"data.cache_dir must be a local folder or a gs:// path, not {folder}",
     )
-    return as_path(folder).resolve() / f"v{FORMAT_VERSION}"
+    return absolute(as_path(folder)) / f"v{FORMAT_VERSION}"
 
 
 def digest(*parts: Any) -> str:
@@ -53,9 +53,9 @@ def ensure(entry: epath.Path, last_file: epath.Path, build: Callable[[], None]) 
     that race write the same bytes, as a new attempt does over an interrupted one.
     """
     try:
-        if not last_file.exists():
+        if not exists(last_file):
             with contextlib.nullcontext() if is_remote(entry) else _lock(entry):
-                if not last_file.exists():
+                if not exists(last_file):
                     build()
     except OSError as error:
         raise RunError(

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from orthoattn.data.files import as_path
+from orthoattn.data.files import as_path, unreadable
 from orthoattn.errors import require
 
 logger = logging.getLogger(__name__)
@@ -67,6 +67,9 @@ def _find_files(pattern: str) -> tuple[epath.Path, list[epath.Path]]:
     require(matches, f"data.path: {pattern} {problem}")
     files = {file for match in matches for file in _files_under(match)}
     require(files, f"data.path: {pattern} holds no files")
+    for file in files:
+        if file.suffix.lower() == ".gz" and file.with_suffix("") in files:
+            logger.warning("Reading both %s and %s, which may be the same text", file, file.stem)
     return root, sorted(files, key=lambda file: (plain_name(file), str(file)))
 
 
@@ -96,8 +99,11 @@ def _files_under(path: epath.Path) -> Iterator[epath.Path]:
 
 
 def _visible(folder: epath.Path) -> list[epath.Path]:
-    # An object store may list a folder's own placeholder among its children.
-    return [child for child in folder.iterdir() if child != folder and child.name[0] != "."]
+    try:
+        # An object store may list a folder's own placeholder among its children.
+        return [child for child in folder.iterdir() if child != folder and child.name[0] != "."]
+    except OSError as error:
+        raise unreadable(folder, error) from error
 
 
 def _split_of(parts: tuple[str, ...]) -> str | None:

@@ -34,9 +34,30 @@ def as_path(path: epath.PathLike) -> epath.Path:
     return epath.Path(path).expanduser()
 
 
+def absolute(path: epath.Path) -> epath.Path:
+    """The path from the root. epath's `resolve` alone takes `gs://` for a relative folder."""
+    return path if is_remote(path) else path.resolve()
+
+
 def is_remote(path: epath.PathLike) -> bool:
     """Whether the path is in an object store."""
     return "://" in str(path)
+
+
+def exists(path: epath.Path) -> bool:
+    """Whether the path exists. A store that is out of reach is an error that names it."""
+    try:
+        return path.exists()
+    except ImportError as error:
+        extra = ": pip install 'orthoattn[gcs]'" if str(path).startswith("gs://") else f" ({error})"
+        raise UserError(f"{path} needs a package that is not installed{extra}") from error
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def unreadable(path: epath.Path, error: OSError) -> UserError:
+    """The error to raise for a path that the system would not read."""
+    return UserError(f"{path}: cannot be read ({error.strerror or error})")
 
 
 @contextlib.contextmanager
@@ -52,7 +73,7 @@ def open_binary(path: epath.Path) -> Iterator[IO[bytes]]:
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"{path}: the gzip data is damaged or cut short ({error})") from error
     except OSError as error:
-        raise UserError(f"{path}: cannot be read ({error.strerror or error})") from error
+        raise unreadable(path, error) from error
 
 
 def read_chunks(path: epath.Path) -> Iterator[str]:

@@ -12,7 +12,7 @@ from orthoattn.data import cache, store
 from orthoattn.data.config import BPE_VOCAB_SIZE, PYDOC, DataConfig
 from orthoattn.data.corpus import Corpus
 from orthoattn.data.discovery import SPLITS
-from orthoattn.data.files import as_path, is_remote
+from orthoattn.data.files import absolute, as_path, exists, is_remote
 from orthoattn.data.pieces import Piece, in_pieces
 from orthoattn.data.progress import progress
 from orthoattn.data.store import Dataset
@@ -63,9 +63,9 @@ def prepare(
 
 def _open(path: str, config: DataConfig, whole_as: str | None) -> Text | Dataset:
     folder = as_path(path)
-    if path == PYDOC or not (folder / store.MANIFEST).exists():
+    if path == PYDOC or not exists(folder / store.MANIFEST):
         require(
-            not (folder / store.shard_name("train", 0)).exists(),
+            not exists(folder / store.shard_name("train", 0)),
             f"data.path: {path} is an unfinished dataset; prepare it again from the text",
         )
         return Text(path, config, whole_as)
@@ -73,7 +73,7 @@ def _open(path: str, config: DataConfig, whole_as: str | None) -> Text | Dataset
         not is_remote(path) or path.startswith("gs://"),
         f"data.path: a prepared dataset must be in a local folder or on gs://, not at {path}",
     )
-    dataset = Dataset(folder.resolve())
+    dataset = Dataset(absolute(folder))
     if whole_as:
         require(whole_as in dataset.streams, f"data.path: {path} has no {whole_as} split")
         return dataset
@@ -98,7 +98,7 @@ def _warn_of_unused_options(config: DataConfig, texts: Sequence[Text]) -> None:
 
 def _load_named_tokenizer(config: DataConfig) -> Tokenizer:
     require(
-        as_path(config.tokenizer).exists(),
+        exists(as_path(config.tokenizer)),
         f"data.tokenizer={config.tokenizer} is neither a path that exists nor a kind of "
         f"tokenizer; {suggestion(config.tokenizer, _KINDS)}",
     )

@@ -15,7 +15,7 @@ from orthoattn.data import cache
 from orthoattn.data.config import PYDOC, DataConfig
 from orthoattn.data.discovery import find_splits
 from orthoattn.data.documents import hold_out, in_blocks, is_json_lines, mark_file, mark_text
-from orthoattn.data.files import is_remote
+from orthoattn.data.files import absolute, is_remote, unreadable
 from orthoattn.data.progress import progress
 from orthoattn.errors import UserError, require
 
@@ -117,7 +117,7 @@ class Text:
             return self._scan(split, 0)
         config, files = self._config, self._files[split]
         stamps = [_stamp(file) for file in files]
-        names = [str(file.resolve()) for file in files]
+        names = [str(absolute(file)) for file in files]
         key = cache.digest(names, stamps, config.documents, config.text_field)
         entry = cache.cache_root(config.cache_dir) / "scans" / f"{key}.json"
 
@@ -140,7 +140,7 @@ def _stamp(file: epath.Path) -> tuple[int, ...]:
             return remote.length, remote.mtime
         local = os.stat(file)  # epath has no ctime, which tools that preserve mtime cannot set.
     except OSError as error:
-        raise UserError(f"{file}: cannot be read ({error.strerror or error})") from error
+        raise unreadable(file, error) from error
     require(stat.S_ISREG(local.st_mode), f"{file}: a pipe or device cannot be read twice")
     if abs(time.time_ns() - local.st_ctime_ns) < _CLOCK_TICK_NS:
         time.sleep(_CLOCK_TICK_NS / 1e9)

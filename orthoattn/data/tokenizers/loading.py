@@ -2,7 +2,7 @@
 
 from etils import epath
 
-from orthoattn.data.files import as_path, open_binary, read_versioned
+from orthoattn.data.files import as_path, exists, open_binary, read_versioned
 from orthoattn.data.tokenizers.base import DESCRIPTION, FOLDER, FORMAT_VERSION, Tokenizer
 from orthoattn.data.tokenizers.bpe import Bpe
 from orthoattn.data.tokenizers.plain import Bytes, Words
@@ -16,7 +16,7 @@ _KINDS = {cls.kind: cls for cls in _CLASSES}
 def load_tokenizer(folder_or_file: epath.PathLike) -> Tokenizer:
     """Loads what `Tokenizer.save` wrote, a SentencePiece model or a `tokenizer.json`."""
     path = as_path(folder_or_file)
-    require(path.exists(), f"no tokenizer at {path}: it does not exist")
+    require(exists(path), f"no tokenizer at {path}: it does not exist")
     if not path.is_dir():
         if path.name == Bpe.model_file and (path.parent / DESCRIPTION).exists():
             return _load_saved(path.parent)
