@@ -97,19 +97,27 @@ def eval_batches(
 def _shuffled_windows(stream: TokenStream, seq_len: int, seed: int) -> Any:
     """An endless Grain dataset of windows. Each epoch tiles the ring from another offset."""
     import grain
+    from grain.experimental import index_shuffle
 
     length = len(stream)
     count = -(-length // seq_len)
 
     @functools.lru_cache(maxsize=16)
-    def offset(epoch: int) -> int:
-        return _hash(seed, epoch) % length
+    def offset_and_seed(epoch: int) -> tuple[int, int]:
+        offset, order = divmod(_hash(seed, epoch), 2**31)
+        return offset % length, order
 
     def window(index: int, tile: int) -> _Window:
-        start = tile * seq_len
-        return _Window(stream, offset(index // count) + start, min(seq_len, length - start))
+        offset, order = offset_and_seed(index // count)
+        # Grain's shuffle loses an index when the largest is a power of two, as among 65,537
+        # rows. So the largest is made odd, and a tile beyond the end is shuffled again.
+        while True:
+            tile = index_shuffle(tile, max_index=(count - 1) | 1, seed=order, rounds=4)
+            if tile < count:
+                start = tile * seq_len
+                return _Window(stream, offset + start, min(seq_len, length - start))
 
-    return grain.MapDataset.range(count).shuffle(seed % 2**31).repeat().map_with_index(window)
+    return grain.MapDataset.range(count).repeat().map_with_index(window)
 
 
 def _hash(*numbers: int) -> int:

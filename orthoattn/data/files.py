@@ -129,6 +129,7 @@ def _first_bytes(file: IO[bytes]) -> bytes:
 
 def _not_text(path: epath.Path, line: int) -> UserError:
     return UserError(
-        f"{path}, line {line}: not UTF-8 text. If the file is in another encoding, save it as "
-        "UTF-8; if it is an archive other than gzip, unpack it; if it is binary, leave it out"
+        f"{path}, line {line}: not UTF-8 text, or holds a NUL. If the file is in another encoding, "
+        "save it as UTF-8; if it is an archive other than gzip, unpack it; if it is binary, "
+        "leave it out"
     )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from orthoattn.data import store
+from orthoattn.data.batches import _shuffled_windows
 from orthoattn.errors import UserError
 
 LENGTHS = [1, 40, 3, 3, 7, 100, 2, 16, 15, 9]  # With separators, 206 tokens.
@@ -71,6 +72,12 @@ def test_an_epoch_predicts_each_token_and_closing_separator_once(numbered):
     assert len({frozenset(epoch["inputs"][:, 0]) for epoch in epochs}) == 4
 
 
+@pytest.mark.parametrize("count", [1, 2, 3, 2**16 + 1])
+def test_the_shuffle_loses_no_row(count):
+    windows = _shuffled_windows(range(count), seq_len=1, seed=0)
+    assert len({windows[index].start % count for index in range(count)}) == count
+
+
 def test_rows_are_shuffled_anew_for_each_epoch_and_seed(numbered):
     corpus, documents = numbered
     place = {token: i for i, token in enumerate(itertools.chain(*documents))}
@@ -99,7 +106,7 @@ def test_the_order_that_stored_runs_resume_on_stays_fixed(write, load):
     corpus = load(write("a.txt", "abcdefghijklmnopqrstuvwxyz"), valid_fraction=0, seq_len=3)
     rows = take(corpus, 3, batch_size=4, seed=0)["targets"]
     assert " ".join(map(corpus.tokenizer.decode, rows)) == (
-        "nop wxy za tuv bcd qrs klm hij efg fgh uvw xyz"
+        "uvw ijk ab opq cde fgh xyz rst lmn jkl ghi abc"
     )
     assert corpus.fingerprint == "2c38096988e2a7d9bb4d7e34259059ff"
 
