@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from orthoattn.kernels import ALiBi, T5Bias, attention, pallas_tpu, reference
-from orthoattn.kernels.pallas_tpu import BlockSizes
+from orthoattn.kernels.pallas_tpu import BlockSizes, Tiling
 from orthoattn.kernels.pallas_tpu.backend import make_plan
 from orthoattn.kernels.pallas_tpu.logits import band_offsets
 from orthoattn.kernels.request import Request
 
 ONE_TILE = BlockSizes(block=128)
-TILED = BlockSizes(block=256, forward_tile=(128, 256), backward_tile=(256, 128))
+TILED = BlockSizes(block=256, forward=Tiling(128, 256, lead=1), backward=Tiling(256, 128))
 SPANS = BlockSizes(block=128, span=256)
 
 
@@ -120,21 +120,21 @@ def test_blocks_of_other_segments_are_not_computed():
 
 
 @pytest.mark.parametrize("lengths", [(1024, 1024), (700, 1500), (1500, 700), (1, 900), (385, 512)])
-@pytest.mark.parametrize("shape", [(128, 128), (256, 512), (512, 128)])
-def test_tiles_cover_each_visible_logit_once(lengths, shape):
+@pytest.mark.parametrize("tiling", [Tiling(128, 128), Tiling(256, 512), Tiling(512, 128)])
+def test_tiles_cover_each_visible_logit_once(lengths, tiling):
     q_length, kv_length = lengths
     plan = make_plan(make_request(q_length, kv_length), BlockSizes(block=512))
     covered = np.zeros((plan.kv_blocks * plan.block_kv, plan.q_blocks * plan.block_q), int)
     for i, j in zip(*plan.steps, strict=True):
         offset = plan.offset_of(i, j)
         block = covered[j * plan.block_kv :, i * plan.block_q :]
-        for tile in plan.tiles(None if offset >= plan.block_kv - 1 else offset, shape):
+        for tile in plan.tiles(None if offset >= plan.block_kv - 1 else offset, tiling):
             block[tile] += 1
     keys, queries = np.indices(covered.shape)
     visible = keys <= queries + kv_length - q_length
     assert (covered[visible] == 1).all()
-    assert covered.sum() == plan.logit_count(shape)
-    if shape == (128, 128):
+    assert covered.sum() == plan.logit_count(tiling)
+    if tiling == Tiling(128, 128):
         squares = visible.reshape(len(keys) // 128, 128, -1, 128).any(axis=(1, 3))
         assert covered.sum() == squares.sum() * 128**2
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from orthoattn.kernels.pallas_tpu.grid import Grid, Step
 from orthoattn.kernels.pallas_tpu.logits import LOG2_E, Block, Modifiers, Ref, dot
-from orthoattn.kernels.pallas_tpu.plan import Plan
+from orthoattn.kernels.pallas_tpu.plan import Plan, Tile
 
 
 def backward(
@@ -77,7 +77,7 @@ def _backward_span(
         outputs=outputs,
         scratch=[(1, plan.block_q), (size, plan.block_q), span, span],
         name="orthoattn_backward",
-        tile=plan.sizes.backward_tile,
+        tiling=plan.sizes.backward,
         products=5,
     )
     dk, dv = dk.reshape(k.shape), dv.reshape(k.shape)
@@ -113,12 +113,15 @@ def _kernel(
 
     @step.if_visible
     def accumulate(block: Block) -> None:
+        def start(tile: Tile) -> tuple[Array, Array]:
+            logits = block.logits(tile, k_ref[tile.keys], q_ref[tile.queries])
+            return logits, dot(v_ref[tile.keys], d_out_ref[tile.queries], transpose_b=True)
+
         k_t = k_ref[...].T
-        for tile in plan.tiles(block.case, plan.sizes.backward_tile):
+        for tile, (logits, d_weights) in block.tiles(plan.sizes.backward, start):
             keys, queries = tile
             q, d_out = q_ref[queries], d_out_ref[queries]
-            weights = jnp.exp2(block.logits(tile, k_ref[keys], q) - log_total_ref[:, queries])
-            d_weights = dot(v_ref[keys], d_out, transpose_b=True)
+            weights = jnp.exp2(logits - log_total_ref[:, queries])
             d_logits = weights * (d_weights - mean_ref[:, queries])
             if d_band_refs:
                 block.add_band_gradient(d_band_refs[0], tile, d_logits)

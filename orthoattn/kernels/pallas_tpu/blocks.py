@@ -1,6 +1,7 @@
 """Block sizes, and their choice for a chip."""
 
 import dataclasses
+from typing import NamedTuple
 
 from orthoattn.errors import require
 
@@ -13,28 +14,37 @@ _SMALL_VMEM = ("TPU v2", "TPU v3", "TPU v4")
 _NARROW_MXU = (*_SMALL_VMEM, "TPU v5")
 
 
+class Tiling(NamedTuple):
+    """How a pass cuts a block into matrix products, which are unrolled."""
+
+    keys: int
+    queries: int
+    # How many tiles the logits are started ahead of their use. The compiler keeps close to the
+    # source's order, so without a lead the matrix units wait for each softmax.
+    lead: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class BlockSizes:
     """How the logits are cut up. Every size is a multiple of 128 and shrinks to fit the input.
 
     Attributes:
       block: The side of the square of logits that one grid step handles.
-      forward_tile: The keys and queries of one matrix product. A block's tiles are unrolled, so
-        that one's softmax overlaps another's products.
-      backward_tile: The same for the backward pass.
+      forward: The tiles of a block in the forward pass.
+      backward: The tiles of a block in the backward pass.
       span: The keys whose gradients stay in vector memory at once. The backward pass makes one
         kernel call a span.
       vmem_bytes: The vector memory that a kernel may use.
     """
 
     block: int = 1024
-    forward_tile: tuple[int, int] = (256, 512)
-    backward_tile: tuple[int, int] = (256, 512)
+    forward: Tiling = Tiling(128, 128, lead=8)
+    backward: Tiling = Tiling(128, 1024, lead=1)
     span: int = 16384
     vmem_bytes: int = 64 * MIB
 
     def __post_init__(self) -> None:
-        sizes = (self.block, self.span, *self.forward_tile, *self.backward_tile)
+        sizes = (self.block, self.span, *self.forward[:2], *self.backward[:2])
         require(
             all(size > 0 and size % LANES == 0 for size in sizes),
             f"block sizes must be positive multiples of {LANES}: {self}",

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from orthoattn.kernels.pallas_tpu.grid import Grid, Step
 from orthoattn.kernels.pallas_tpu.logits import Block, Modifiers, Ref, dot
-from orthoattn.kernels.pallas_tpu.plan import Plan
+from orthoattn.kernels.pallas_tpu.plan import Plan, Tile
 
 # Finite, so that a masked logit minus the maximum is minus infinity and never NaN.
 _NO_MAXIMUM = -1e38
@@ -35,7 +35,7 @@ def forward(
         ],
         scratch=[(1, plan.block_q), (1, plan.block_q), (size, plan.block_q)],
         name="orthoattn_forward",
-        tile=plan.sizes.forward_tile,
+        tiling=plan.sizes.forward,
         products=2,
     )
     return out, log_total
@@ -56,10 +56,11 @@ def _kernel(
 
     @step.if_visible
     def accumulate(block: Block) -> None:
+        def start(tile: Tile) -> Array:
+            return block.logits(tile, k_ref[tile.keys], q_ref[tile.queries])
+
         v_t = v_ref[...].T
-        for tile in step.plan.tiles(block.case, step.plan.sizes.forward_tile):
-            keys, queries = tile
-            logits = block.logits(tile, k_ref[keys], q_ref[queries])
+        for (keys, queries), logits in block.tiles(step.plan.sizes.forward, start):
             old_maximum = maximum_ref[:, queries]
             maximum = jnp.maximum(old_maximum, logits.max(axis=0, keepdims=True))
             weights, decay = jnp.exp2(logits - maximum), jnp.exp2(old_maximum - maximum)

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
+from orthoattn.kernels.pallas_tpu.blocks import Tiling
 from orthoattn.kernels.pallas_tpu.logits import Block, Modifiers
 from orthoattn.kernels.pallas_tpu.plan import Plan
 
@@ -60,7 +61,7 @@ class Grid:
         scratch: Sequence[tuple[int, ...]],
         *,
         name: str,
-        tile: tuple[int, int],
+        tiling: Tiling,
         products: int,
     ) -> Sequence[Array]:
         """Runs `kernel(step, inputs, outputs, scratch)`, which does `products` a tile."""
@@ -72,7 +73,7 @@ class Grid:
             kernel(Step(plan, tables, refs), in_refs, rest[: len(outputs)], rest[len(outputs) :])
 
         batch, heads, _, size = arrays[0].shape
-        logits = batch * heads * plan.logit_count(tile)
+        logits = batch * heads * plan.logit_count(tiling)
         operands = jax.tree.leaves((arrays, modifiers, out_shapes))
         return pl.pallas_call(
             body,

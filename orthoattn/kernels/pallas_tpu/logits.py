@@ -6,7 +6,8 @@ over keys never crosses lanes. They are in base 2, which is the hardware's expon
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from orthoattn.kernels.bias import T5Bias
-from orthoattn.kernels.pallas_tpu.blocks import LANES
+from orthoattn.kernels.pallas_tpu.blocks import LANES, Tiling
 from orthoattn.kernels.pallas_tpu.plan import Plan, Tile
 
 LOG2_E = math.log2(math.e)
 Ref = Any
+T = TypeVar("T")
 
 
 class Modifiers(NamedTuple):
@@ -73,6 +75,15 @@ class Block:
     head: Array
     offset: Array
     case: int | None  # The offset again, as a static number, if the causal diagonal crosses.
+
+    def tiles(self, tiling: Tiling, start: Callable[[Tile], T]) -> Iterator[tuple[Tile, T]]:
+        """Each tile with its `start(tile)`, which is traced `tiling.lead` tiles early."""
+        started = []
+        for tile in self.plan.tiles(self.case, tiling):
+            started.append((tile, start(tile)))
+            if len(started) > tiling.lead:
+                yield started.pop(0)
+        yield from started
 
     def logits(self, tile: Tile, k: Array, q: Array) -> Float[Array, "keys queries"]:
         """Minus infinity where masked, except that padding sees padding: see `forward`."""

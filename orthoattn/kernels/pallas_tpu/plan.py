@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orthoattn.kernels.pallas_tpu.blocks import LANES, BlockSizes
+from orthoattn.kernels.pallas_tpu.blocks import LANES, BlockSizes, Tiling
 
 
 class Tile(NamedTuple):
@@ -68,13 +68,13 @@ class Plan:
             cases[None] = len(offsets) - len(crossed)
         return cases
 
-    def tiles(self, case: int | None, shape: tuple[int, int]) -> list[Tile]:
+    def tiles(self, case: int | None, tiling: Tiling) -> list[Tile]:
         """Cuts a block into tiles, trimmed to the squares of 128 that hold a visible logit."""
         tiles = []
-        for key in range(0, self.block_kv, shape[0]):
-            for query in range(0, self.block_q, shape[1]):
-                key_end = min(key + shape[0], self.block_kv)
-                query_end = min(query + shape[1], self.block_q)
+        for key in range(0, self.block_kv, tiling.keys):
+            for query in range(0, self.block_q, tiling.queries):
+                key_end = min(key + tiling.keys, self.block_kv)
+                query_end = min(query + tiling.queries, self.block_q)
                 if case is not None:
                     query = max(query, (key - case) // LANES * LANES)
                     key_end = min(key_end, -(-(query_end + case) // LANES) * LANES)
@@ -82,12 +82,12 @@ class Plan:
                     tiles.append(Tile(slice(key, key_end), slice(query, query_end)))
         return tiles
 
-    def logit_count(self, shape: tuple[int, int]) -> int:
-        """How many logits one head computes, with tiles of this shape."""
+    def logit_count(self, tiling: Tiling) -> int:
+        """How many logits one head computes."""
         return sum(
             count * tile.shape[0] * tile.shape[1]
             for case, count in self.cases.items()
-            for tile in self.tiles(case, shape)
+            for tile in self.tiles(case, tiling)
         )
 
     def _visible(self, offsets: np.ndarray) -> np.ndarray:
