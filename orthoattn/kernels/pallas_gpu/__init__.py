@@ -16,11 +16,12 @@ _JAX_TO_COMPILE = (0, 11, 2)
 _JAX_TO_INTERPRET = (0, 12, 1)
 _MAX_HEAD_SIZE = 128  # Beyond it, the keys' and values' gradients do not fit in registers.
 _MAX_GRID = 65535  # CUDA's limit on the grid axes that hold the batch and the heads.
+_MAX_LENGTH = 2**24  # Positions are float32.
 _HOPPER = re.compile(r"\bG?H(20|100|200|800)\b")
 
 
 def refusal(request: Request) -> str | None:
-    batch, _, heads, size = request.q.shape
+    batch, length, heads, size = request.q.shape
     if isinstance(request.bias, T5Bias):
         return "it has no T5 bias"
     if request.q.dtype != jnp.bfloat16:
@@ -29,6 +30,8 @@ def refusal(request: Request) -> str | None:
         return f"it takes head sizes up to {_MAX_HEAD_SIZE}, not {size}"
     if max(batch, heads) > _MAX_GRID:
         return f"it takes up to {_MAX_GRID} rows and heads, not {batch} and {heads}"
+    if max(length, request.k.shape[1]) > _MAX_LENGTH:
+        return f"it takes lengths up to {_MAX_LENGTH}"
     return _platform_refusal(request)
 
 

@@ -6,7 +6,6 @@ dS, so that each gradient has one writer: no atomics, and the same bits on every
 """
 
 import functools
-from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
@@ -17,11 +16,9 @@ from orthoattn.kernels.pallas_gpu import pipeline
 from orthoattn.kernels.pallas_gpu.forward import load_for_queries, query_block
 from orthoattn.kernels.pallas_gpu.pipeline import ROWS, WORKERS, Ref, Ring, plgpu
 from orthoattn.kernels.pallas_gpu.schedule import BLOCK
-from orthoattn.kernels.pallas_gpu.scores import Problem, Span, adjust, spread, vector
+from orthoattn.kernels.pallas_gpu.scores import Problem, Span, Tile
 
-# Registers set the tiles, and shared memory the slots.
-_KEY_TILE, _KEY_SLOTS = 128, 2
-_QUERY_TILE, _QUERY_SLOTS = 64, 3
+_STREAMED_ROWS = 256  # In all of a ring's slots. With the block's own, they take 192 KiB.
 
 
 def backward(
@@ -35,59 +32,65 @@ def backward(
 ) -> tuple[Array, Array, Array]:
     """The gradients of q, k and v."""
     delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).mT
-    queries = {"q": q, "d_out": d_out, "lse": lse, "delta": delta, "q_ids": problem.q_ids}
-    keys = {"k": k, "kv_ids": problem.kv_ids}
+    q_labels, kv_labels = problem.labels(q, k)
+    queries = {"q": q, "d_out": d_out, "lse": lse, "delta": delta, **q_labels}
+    keys = {"k": k, **kv_labels}
     inputs = {**queries, **keys, "v": v, "slopes": problem.slopes}
+    # Tiles are as large as registers allow beside the accumulators.
+    key_tile, query_tile = 128 if problem.slopes is None else 64, 64
     (dq,) = pipeline.launch(
         functools.partial(_query_kernel, problem),
-        {**inputs, "spans": problem.spans(q, k, _KEY_TILE)},
+        {**inputs, "spans": problem.spans(q, k, key_tile)},
         [q],
         [
             Ring.of(WORKERS, ROWS, queries),
-            Ring.of(_KEY_SLOTS, _KEY_TILE, keys),
-            Ring.of(_KEY_SLOTS, _KEY_TILE, {"v": v}),
+            Ring.of(_STREAMED_ROWS // key_tile, key_tile, keys),
+            Ring.of(_STREAMED_ROWS // key_tile, key_tile, {"v": v}),
         ],
         name="attention_dq",
         interpret=problem.interpret,
     )
     dk, dv = pipeline.launch(
         functools.partial(_key_kernel, problem),
-        {**inputs, "spans": problem.spans(q, k, _QUERY_TILE, of_keys=True)},
+        {**inputs, "spans": problem.spans(q, k, query_tile, of_keys=True)},
         [k, v],
-        [Ring.of(WORKERS, ROWS, {**keys, "v": v}), Ring.of(_QUERY_SLOTS, _QUERY_TILE, queries)],
+        [
+            Ring.of(WORKERS, ROWS, {**keys, "v": v}),
+            Ring.of(_STREAMED_ROWS // query_tile, query_tile, queries),
+        ],
         name="attention_dkv",
         interpret=problem.interpret,
     )
     return dq, dk, dv
 
 
-def _recompute(
-    problem: Problem,
-    queries: dict[str, Ref],
-    keys: dict[str, Ref],
-    q_axis: int,
-    adjusted: Callable[..., Array],
-) -> tuple[Array, Array]:
-    """One tile of P and of dS, with the queries along `q_axis`."""
-    order = slice(None, None, -1 if q_axis else 1)
-    pairs = (queries["q"], keys["k"])[order], (queries["d_out"], keys["v"])[order]
-    shape = (ROWS, pairs[0][1].shape[0])
+def _recompute(tile: Tile) -> tuple[Array, Array]:
+    """The tile's P and dS."""
+    pairs = [(tile.queries["q"], tile.keys["k"]), (tile.queries["d_out"], tile.keys["v"])]
+    if tile.q_axis == 1:
+        pairs = [(key, query) for query, key in pairs]
+    shape, dtype = (ROWS, pairs[0][1].shape[0]), tile.keys["k"].dtype
 
     def products(scores_ref: Ref, d_weights_ref: Ref) -> tuple[Array, Array]:
         for ref, (rows, columns) in zip((scores_ref, d_weights_ref), pairs, strict=True):
             plgpu.wgmma(ref, rows, columns.transpose((1, 0)))
-        # Products finish in order, so the exponentials can overlap the second.
-        scores = plgpu.wgmma_accumulator_load(scores_ref, wait_n=1)
-        ids = (queries.get("q_ids"), keys.get("kv_ids"))[order]
-        scores = adjusted(problem, scores, q_axis=q_axis, ids=ids)
-        lse = spread(vector(queries["lse"], q_axis), shape, q_axis)
-        weights = jnp.exp2(scores * problem.gain - lse)
-        d_weights = d_weights_ref[...]
-        delta = spread(vector(queries["delta"], q_axis), shape, q_axis)
-        return weights, weights * (d_weights - delta)
+        # Products finish in order, so the exponentials can overlap the second. Masking last
+        # keeps them there: the compiler does not move the next wait up across a branch.
+        scores = tile.add_bias(plgpu.wgmma_accumulator_load(scores_ref, wait_n=1))
+        weights = tile.mask(jnp.exp2(scores * tile.problem.gain - tile.by_query("lse", shape)), 0.0)
+        d_scores = weights * (d_weights_ref[...] - tile.by_query("delta", shape))
+        return weights.astype(dtype), d_scores.astype(dtype)
 
-    weights, d_scores = pl.run_scoped(products, *[plgpu.ACC(shape, jnp.float32)] * 2)
-    return weights.astype(keys["k"].dtype), d_scores.astype(keys["k"].dtype)
+    return pl.run_scoped(products, *[plgpu.ACC(shape, jnp.float32)] * 2)
+
+
+def _afresh(ring: Ring, worker: Array, index: Array) -> dict[str, Ref]:
+    """The worker's own slot, addressed through a tile index, which is never negative.
+
+    The compiler cannot know that. So it derives the slot's wgmma descriptors at each step, where
+    it would otherwise hold all sixteen in registers across the loop, and spill.
+    """
+    return ring.view(worker + jnp.minimum(index, 0))
 
 
 def _query_kernel(
@@ -100,20 +103,17 @@ def _query_kernel(
         own = queries.wait(worker)
 
         def advance(step: Array, dq: Array) -> Array:
-            tile = keys.wait(step) | values.wait(step)
-            adjusted = functools.partial(
-                adjust,
-                distance=first_query - (span.first + step) * _KEY_TILE,
-                slope=slope,
-                needs_mask=span.needs_mask(span.first + step),
+            kv = keys.wait(step) | values.wait(step)
+            needs_mask = span.needs_mask(span.first + step)
+            _, d_scores = _recompute(
+                Tile(problem, _afresh(queries, worker, span.first + step), kv, 0, slope, needs_mask)
             )
-            _, d_scores = _recompute(problem, own, tile, 0, adjusted)
             values.release(step)
-            dq = pl.run_state(lambda ref: plgpu.wgmma(ref, d_scores, tile["k"]))(plgpu.ACC.init(dq))
+            dq = pl.run_state(lambda ref: plgpu.wgmma(ref, d_scores, kv["k"]))(plgpu.ACC.init(dq))
             keys.release(step)
             return dq
 
-        dq = lax.fori_loop(0, span.count, advance, pipeline.zeros(dq_ref.shape[-1]))
+        dq = lax.fori_loop(0, span.tiles, advance, pipeline.zeros(dq_ref.shape[-1]))
         pipeline.store((batch, head, first_query), (dq * problem.scale, own["q"], dq_ref))
 
     pipeline.specialise(lambda: load_for_queries(inputs, queries, keys, values), work)
@@ -134,10 +134,10 @@ def _key_kernel(
         for worker in range(WORKERS):
             keys.fill(worker, inputs, (batch, kv_head, block * BLOCK + worker * ROWS))
 
-        @pl.loop(0, span.count * group)
+        @pl.loop(0, span.tiles * group)
         def _(step: Array) -> None:
             head, index = locate(step)
-            queries.fill(step, inputs, (batch, head, index * _QUERY_TILE))
+            queries.fill(step, inputs, (batch, head, index * queries.rows))
 
     def work(worker: Array) -> None:
         first_key = block * BLOCK + worker * ROWS
@@ -145,26 +145,28 @@ def _key_kernel(
 
         def advance(step: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             head, index = locate(step)
-            adjusted = functools.partial(
-                adjust,
-                distance=index * _QUERY_TILE - first_key,
-                slope=inputs["slopes"][head] if "slopes" in inputs else None,
-                needs_mask=span.needs_mask(index),
+            slope = inputs["slopes"][head] if "slopes" in inputs else None
+            # Transposed, so that P and dS are left operands and stay in registers.
+            tile = Tile(
+                problem,
+                queries.wait(step),
+                _afresh(keys, worker, index),
+                1,
+                slope,
+                span.needs_mask(index),
             )
-            tile = queries.wait(step)
-            # Transposed, so that both are left operands and stay in registers.
-            weights, d_scores = _recompute(problem, tile, own, 1, adjusted)
+            weights, d_scores = _recompute(tile)
 
             def products(refs: tuple[Ref, Ref]) -> None:
-                plgpu.wgmma(refs[0], d_scores, tile["q"])
-                plgpu.wgmma(refs[1], weights, tile["d_out"])
+                plgpu.wgmma(refs[0], d_scores, tile.queries["q"])
+                plgpu.wgmma(refs[1], weights, tile.queries["d_out"])
 
             dk, dv = pl.run_state(products)(tuple(map(plgpu.ACC.init, sums)))
             queries.release(step)
             return dk, dv
 
         zeros = pipeline.zeros(dk_ref.shape[-1])
-        dk, dv = lax.fori_loop(0, span.count * group, advance, (zeros, zeros))
+        dk, dv = lax.fori_loop(0, span.tiles * group, advance, (zeros, zeros))
         pipeline.store(
             (batch, kv_head, first_key),
             (dk * problem.scale, own["k"], dk_ref),

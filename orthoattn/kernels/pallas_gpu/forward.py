@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from orthoattn.kernels.pallas_gpu import pipeline
 from orthoattn.kernels.pallas_gpu.pipeline import ROWS, WORKERS, Index, Ref, Ring, Turns, plgpu
 from orthoattn.kernels.pallas_gpu.schedule import BLOCK
-from orthoattn.kernels.pallas_gpu.scores import Problem, Span, adjust, spread, vector
+from orthoattn.kernels.pallas_gpu.scores import Problem, Span, Tile, spread, vector
 
 _TILE = 128
 _SLOTS = 2
@@ -27,8 +27,8 @@ def forward(
 ) -> tuple[Float[Array, "batch q_length heads size"], Float[Array, "batch heads q_length"]]:
     """The output and each query's base-2 log-sum-exp, which is +inf if it sees nothing."""
     batch, length, heads, _ = q.shape
-    queries = {"q": q, "q_ids": problem.q_ids}
-    keys = {"k": k, "kv_ids": problem.kv_ids}
+    q_labels, kv_labels = problem.labels(q, k)
+    queries, keys = {"q": q, **q_labels}, {"k": k, **kv_labels}
     out, lse = pipeline.launch(
         functools.partial(_kernel, problem),
         {**queries, **keys, "v": v, "slopes": problem.slopes, "spans": problem.spans(q, k, _TILE)},
@@ -61,9 +61,9 @@ def load_for_queries(inputs: dict[str, Ref], queries: Ring, keys: Ring, values: 
     for worker in range(WORKERS):
         queries.fill(worker, inputs, (batch, head, first_query + worker * ROWS))
 
-    @pl.loop(0, span.count)
+    @pl.loop(0, span.tiles)
     def _(step: Array) -> None:
-        at = (batch, kv_head, (span.first + step) * keys.buffers["k"].shape[1])
+        at = (batch, kv_head, (span.first + step) * keys.rows)
         keys.fill(step, inputs, at)
         values.fill(step, inputs, at)
 
@@ -81,7 +81,6 @@ def _kernel(
 ) -> None:
     def work(worker: Array) -> None:
         batch, head, first_query, span = query_block(inputs)
-        first_query += worker * ROWS
         slope = inputs["slopes"][head] if "slopes" in inputs else None
         turns.start(worker)
         own = queries.wait(worker)
@@ -100,26 +99,18 @@ def _kernel(
         def advance(step: Index, state: tuple) -> tuple:
             """One turn multiplies this step's keys and the last step's values; softmax follows."""
             out, weights, peak, total = state
-            tile = keys.wait(step)
+            tile = Tile(problem, own, keys.wait(step), 0, slope, span.needs_mask(span.first + step))
 
             def products(scores_ref: Ref) -> tuple[Array, Array]:
                 turns.take(worker)
-                plgpu.wgmma(scores_ref, own["q"], tile["k"].transpose((1, 0)))
+                plgpu.wgmma(scores_ref, own["q"], tile.keys["k"].transpose((1, 0)))
                 if weights is None:
                     turns.give(worker)
                     return out, scores_ref[...]
                 return add_values(step - 1, out, weights), scores_ref[...]
 
             out, scores = pl.run_scoped(products, plgpu.ACC((ROWS, _TILE), jnp.float32))
-            scores = adjust(
-                problem,
-                scores,
-                q_axis=0,
-                distance=first_query - (span.first + step) * _TILE,
-                slope=slope,
-                needs_mask=span.needs_mask(span.first + step),
-                ids=(own.get("q_ids"), tile.get("kv_ids")),
-            )
+            scores = tile.mask(tile.add_bias(scores), -jnp.inf)
             keys.release(step)
             new_peak = jnp.maximum(peak, scores.max(axis=1) * problem.gain)
             decay = jnp.exp2(peak - new_peak)
@@ -130,16 +121,16 @@ def _kernel(
             return lax.optimization_barrier((out, weights.astype(out_ref.dtype), new_peak, total))
 
         state = advance(0, (pipeline.zeros(out_ref.shape[-1]), None, _rows(_LOWEST), _rows(0)))
-        out, weights, peak, total = lax.fori_loop(1, span.count, advance, state)
+        out, weights, peak, total = lax.fori_loop(1, span.tiles, advance, state)
         turns.take(worker)
-        out = add_values(span.count - 1, out, weights)
+        out = add_values(span.tiles - 1, out, weights)
 
         if "q_ids" in own:
             total = jnp.where(vector(own["q_ids"], 0) == 0, 0.0, total)
         out *= spread(jnp.where(total == 0, 0.0, 1 / total), out.shape, 0)
         lse = jnp.where(total == 0, jnp.inf, peak + jnp.log(total) * math.log2(math.e))
         pipeline.store(
-            (batch, head, first_query),
+            (batch, head, first_query + worker * ROWS),
             (out, own["q"], out_ref),
             (lse, lse_buffer.at[worker], lse_ref),
         )

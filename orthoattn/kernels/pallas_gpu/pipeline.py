@@ -32,7 +32,8 @@ class Ring(NamedTuple):
 
     `full` completes when a slot's copies have landed, `free` when both workers have released it.
     The loader refills a slot only after `free`, and a worker releases it only after `full`, so
-    the two alternate. Both workers must wait for and release every step, in order.
+    the two alternate. Both workers must wait for and release every step, in order. (Pallas
+    synchronises a warpgroup before each copy, so none of the loader's four warps can lag a phase.)
     """
 
     buffers: dict[str, Ref]
@@ -54,12 +55,15 @@ class Ring(NamedTuple):
         slot = self._slot(step)
         pl.when(step >= self._slots)(lambda: plgpu.barrier_wait(self.free.at[slot]))
         for name, buffer in self.buffers.items():
-            source = _window(sources[name], at, buffer.shape[1])
+            source = _window(sources[name], at, self.rows)
             plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.full.at[slot])
 
     def wait(self, step: Index) -> dict[str, Ref]:
         slot = self._slot(step)
         plgpu.barrier_wait(self.full.at[slot])
+        return self.view(slot)
+
+    def view(self, slot: Index) -> dict[str, Ref]:
         return {name: buffer.at[slot] for name, buffer in self.buffers.items()}
 
     def release(self, step: Index) -> None:
@@ -68,6 +72,10 @@ class Ring(NamedTuple):
             # Vectors are read by plain loads, which only a fence orders before the next copy.
             plgpu.commit_smem()
         plgpu.barrier_arrive(self.free.at[self._slot(step)])
+
+    @property
+    def rows(self) -> int:
+        return next(iter(self.buffers.values())).shape[1]
 
     @property
     def _slots(self) -> int:
@@ -179,5 +187,7 @@ def _window(ref: Ref, at: tuple[Index, Index, Index], rows: int) -> Ref:
             return ref.at[batch, positions, head]
         case 3:  # Softmax statistics.
             return ref.at[batch, head, positions]
-        case _:  # Segment ids.
+        case 2:  # Segment ids.
             return ref.at[batch, positions]
+        case _:  # Positions.
+            return ref.at[positions]

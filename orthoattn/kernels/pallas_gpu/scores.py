@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from orthoattn.kernels.pallas_gpu import schedule
-from orthoattn.kernels.pallas_gpu.pipeline import Index, Ref, plgpu
+from orthoattn.kernels.pallas_gpu.pipeline import Ref, plgpu
 
 
 @jax.tree_util.register_dataclass
@@ -31,6 +31,15 @@ class Problem:
         """Turns q kᵀ into a power of two, in the multiply-add that subtracts the maximum."""
         return self.scale * math.log2(math.e)
 
+    def labels(self, q: Array, k: Array) -> tuple[dict[str, Array | None], dict[str, Array | None]]:
+        """The segment ids and positions that travel with the queries, and with the keys."""
+        q_at = kv_at = None
+        if self.causal or self.slopes is not None:
+            # Loaded, not computed: the compiler would keep an iota in registers, and spill.
+            q_at = jnp.arange(q.shape[1], dtype=jnp.float32) + self.offset
+            kv_at = jnp.arange(k.shape[1], dtype=jnp.float32)
+        return {"q_ids": self.q_ids, "q_at": q_at}, {"kv_ids": self.kv_ids, "kv_at": kv_at}
+
     def spans(self, q: Array, k: Array, tile: int, *, of_keys: bool = False) -> Array:
         """The `Span` of each block of queries, or of keys."""
         some, every = schedule.classify(
@@ -47,7 +56,7 @@ class Span(NamedTuple):
     """One row of `schedule.spans`. All warpgroups read the same, so they agree on the steps."""
 
     first: Array
-    count: Array
+    tiles: Array
     clear_start: Array
     clear_stop: Array
 
@@ -59,41 +68,42 @@ class Span(NamedTuple):
         return (tile < self.clear_start) | (tile >= self.clear_stop)
 
 
-def adjust(
-    problem: Problem,
-    scores: Float[Array, "rows columns"],
-    *,
-    q_axis: int,
-    distance: Index,
-    slope: Array | None,
-    needs_mask: Array,
-    ids: tuple[Ref | None, Ref | None],
-) -> Float[Array, "rows columns"]:
-    """Adds ALiBi to a tile of q kᵀ (or, with `q_axis=1`, its transpose) and masks it with -inf.
+class Tile(NamedTuple):
+    """The buffers behind one tile of q kᵀ, or of its transpose if `q_axis` is 1."""
 
-    `distance` is the first query's index minus the first key's; `ids` are the rows' and columns'.
-    Padding is not hidden from padding here: the forward pass discards those queries at its end.
-    """
-    shape, distance = scores.shape, distance + problem.offset
+    problem: Problem
+    queries: dict[str, Ref]
+    keys: dict[str, Ref]
+    q_axis: int
+    slope: Array | None
+    needs_mask: Array
 
-    def iota(axis: int) -> Array:
-        return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+    def add_bias(self, scores: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
+        if self.slope is None:
+            return scores
+        q_at, kv_at = self._pair("at", scores.shape)
+        return scores - self.slope * jnp.abs(q_at - kv_at)
 
-    def mask(scores: Array) -> Array:
-        if problem.causal:
-            scores = jnp.where(iota(q_axis) + distance >= iota(1 - q_axis), scores, -jnp.inf)
-        if ids[0] is not None:
-            same = spread(vector(ids[0], 0), shape, 0) == spread(vector(ids[1], 1), shape, 1)
-            scores = jnp.where(same, scores, -jnp.inf)
-        return scores
+    def mask(self, x: Float[Array, "rows columns"], fill: float) -> Float[Array, "rows columns"]:
+        """Padding still sees padding here: the forward pass discards those queries at its end."""
+        causal, segmented = self.problem.causal, self.problem.q_ids is not None
 
-    if slope is not None:
-        # Only the rows' term varies, so that no step converts a whole tile from integers.
-        rows = iota(0) + (distance if q_axis == 0 else -distance)
-        scores -= slope * jnp.abs(rows.astype(jnp.float32) - iota(1).astype(jnp.float32))
-    if not problem.causal and ids[0] is None:
-        return scores
-    return lax.cond(needs_mask, mask, lambda scores: scores, scores)
+        def masked(x: Array) -> Array:
+            if causal:
+                x = jnp.where(jnp.greater_equal(*self._pair("at", x.shape)), x, fill)
+            if segmented:
+                x = jnp.where(jnp.equal(*self._pair("ids", x.shape)), x, fill)
+            return x
+
+        return lax.cond(self.needs_mask, masked, lambda x: x, x) if causal or segmented else x
+
+    def by_query(self, name: str, shape: tuple[int, ...]) -> Array:
+        return spread(vector(self.queries[name], self.q_axis), shape, self.q_axis)
+
+    def _pair(self, name: str, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        kv_axis = 1 - self.q_axis
+        by_key = spread(vector(self.keys[f"kv_{name}"], kv_axis), shape, kv_axis)
+        return self.by_query(f"q_{name}", shape), by_key
 
 
 def vector(ref: Ref, axis: int) -> Array:

@@ -1,0 +1,113 @@
+"""The Hopper kernels over enough tiles to wrap their rings, interpreted and on a real GPU."""
+
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from orthoattn import kernels
+from orthoattn.kernels import ALiBi
+
+pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+interpreted = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs jax 0.12.1")
+on_gpu = pytest.mark.skipif("jax.default_backend() != 'gpu'", reason="needs a gpu")
+
+if jax.__version_info__ >= (0, 12, 1):
+    # Interpreted warpgroups block threads of XLA's pool, and hang if it runs out of them.
+    os.environ.setdefault("PJRT_NPROC", str(max(8, os.cpu_count() or 1)))
+
+
+def draw(length, kv_length, heads=1, kv_heads=1, size=64, batch=1):
+    rng = np.random.default_rng(0)
+    q, d_out = rng.normal(size=(2, batch, length, heads, size))
+    k, v = rng.normal(size=(2, batch, kv_length, kv_heads, size))
+    return [jnp.asarray(x, jnp.bfloat16) for x in (q, k, v, d_out)]
+
+
+def differentiated(**options):
+    def run(q, k, v, d_out):
+        out, pull = jax.vjp(functools.partial(kernels.attention, **options), q, k, v)
+        return out, *pull(d_out)
+
+    return jax.jit(run)
+
+
+def assert_matches_reference(results, arrays, **options):
+    expected = differentiated(backend="reference", **options)(*map(jnp.float32, arrays))
+    for name, got, want in zip(["out", "dq", "dk", "dv"], results, expected, strict=True):
+        # Row by row: one missed tile is small beside the largest value of the whole array.
+        error = np.linalg.norm(np.float32(got) - want, axis=-1)
+        norm = np.linalg.norm(want, axis=-1)
+        assert (error <= 0.03 * (norm + norm.mean())).all(), name
+
+
+CASES = {
+    "causal, head size 128": ((512, 512, 1, 1, 128), {"causal": True}),
+    "no mask at all": ((384, 640), {}),
+    "documents, a block of padding, alibi and a shared key head": (
+        (640, 640, 2),
+        {
+            "causal": True,
+            "segment_ids": np.repeat([5, -3, 0], [70, 442, 128])[None],
+            "position_bias": ALiBi(np.array([0.05, 0.002], np.float32)),
+        },
+    ),
+    "a segment that resumes after hidden tiles, negative scale": (
+        (130, 600),
+        {
+            "segment_ids": np.repeat([1, 2], [128, 2])[None],
+            "kv_segment_ids": np.repeat([1, 2, 0, 1], [128, 128, 128, 216])[None],
+            "scale": -0.1,
+        },
+    ),
+}
+
+
+@pytest.mark.hopper
+@interpreted
+@pytest.mark.parametrize("name", CASES)
+def test_long_pipelines_match_the_reference_with_no_race_detected(name):
+    shape, options = CASES[name]
+    arrays = draw(*shape)
+    checked = plgpu.InterpretGPUParams(detect_races=True)
+    with plgpu.force_gpu_interpret_mode(checked):
+        results = differentiated(backend="pallas_gpu", interpret=True, **options)(*arrays)
+    assert_matches_reference(results, arrays, **options)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("size", "everything"), [(128, True), (64, False)])
+def test_all_three_kernels_lower_for_cuda_with_no_square_array(size, everything):
+    options = {
+        "causal": True,
+        "segment_ids": np.ones((2, 4096), int),
+        "position_bias": ALiBi.for_heads(4),
+    }
+    q, k = (jax.ShapeDtypeStruct((2, 4096, heads, size), jnp.bfloat16) for heads in (4, 2))
+    run = differentiated(backend="pallas_gpu", **(options if everything else {}))
+    text = run.trace(q, k, k, q).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @mosaic_gpu") == 3
+    assert "4096x4096" not in text
+
+
+@pytest.mark.device
+@on_gpu
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("extras", ["none", "causal", "packed", "packed, alibi"])
+def test_a_busy_gpu_gives_the_same_correct_bits_every_time(size, extras):
+    """Each result has one writer and a fixed order of sums, so any difference is a race."""
+    arrays = draw(2048, 2048, 8, 4, size, batch=4)
+    options = {"causal": extras != "none"}
+    if "packed" in extras:
+        options["segment_ids"] = (np.random.default_rng(1).random((4, 2048)) < 0.002).cumsum(1)
+    if "alibi" in extras:
+        options["position_bias"] = ALiBi.for_heads(8)
+    run = differentiated(backend="pallas_gpu", **options)
+    first = run(*arrays)
+    assert_matches_reference(first, arrays, **options)
+    for _ in range(100):
+        assert all(map(jnp.array_equal, first, run(*arrays)))
