@@ -1,1 +1,58 @@
-"""Orthogonal Random Attention."""
+"""Orthogonal Random Attention: Transformers whose Q and K projections are random and frozen."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from orthoattn.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from orthoattn import kernels, layers, models, plots
+    from orthoattn.layers import OrthogonalAttention
+    from orthoattn.runs.config import Config
+    from orthoattn.runs.config_loading import load_config
+    from orthoattn.runs.launch import train
+    from orthoattn.runs.planning import plan
+    from orthoattn.runs.run import Run, evaluate, generate, load
+    from orthoattn.tasks.variants import register
+
+# Imported on first use, so that the kernels and models load without the data libraries.
+_HOMES = {
+    "OrthogonalAttention": "layers",
+    "Config": "runs.config",
+    "load_config": "runs.config_loading",
+    "train": "runs.launch",
+    "plan": "runs.planning",
+    "register": "tasks.variants",
+    **dict.fromkeys(("Run", "evaluate", "generate", "load"), "runs.run"),
+}
+
+__all__ = [
+    "Config",
+    "OrthogonalAttention",
+    "Run",
+    "RunError",
+    "UserError",
+    "evaluate",
+    "generate",
+    "kernels",
+    "layers",
+    "load",
+    "load_config",
+    "models",
+    "plan",
+    "plots",
+    "register",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"orthoattn.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"orthoattn.{name}")
+    raise AttributeError(f"module 'orthoattn' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -12,6 +12,14 @@ class RunError(RuntimeError):
     """A run that had to stop, although its settings were valid."""
 
 
+class Interrupted(RunError):
+    """A run that saved a checkpoint and stopped, because a signal asked it to."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
 def require(condition: object, message: str) -> None:
     """Raises `UserError(message)` unless the condition holds."""
     if not condition:

@@ -1,6 +1,7 @@
-"""Keeps every test on this machine, away from cloud services and the user's caches."""
+"""Gives the tests eight CPU devices, and keeps them off the network and the user's caches."""
 
 import os
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,18 @@ import pytest
 if not os.environ.get("ORTHOATTN_TEST_DEVICE"):
     os.environ.update(
         JAX_PLATFORMS="cpu",
+        JAX_NUM_CPU_DEVICES="8",
         TPU_SKIP_MDS_QUERY="1",  # Or libtpu asks a cloud metadata server.
         TPU_ACCELERATOR_TYPE="v5litepod-4",
         TPU_WORKER_HOSTNAMES="localhost",
         TPU_LOG_DIR="disabled",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
+    # The models are tiny, so compiling is nearly all of the time. These cut it to a third.
+    flags = "--xla_backend_optimization_level=0"
+    if metadata.version("jaxlib").startswith("0.10."):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 os.environ.update(NO_GCE_CHECK="true", MPLBACKEND="agg")
 
 

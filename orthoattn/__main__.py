@@ -1,0 +1,3 @@
+from orthoattn.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Timings of attention, the train step and decoding."""

@@ -1,0 +1,61 @@
+"""`orthoattn train`."""
+
+import argparse
+import io
+import pathlib
+import shlex
+
+import orthoattn
+from orthoattn.cli.arguments import add_config, read_config, split_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--workdir", metavar="DIR", help="by default runs/CONFIG")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from orthoattn.runs import console, hosts
+
+    name, overrides = split_config(arguments)
+    workdir = _default_workdir(name) if arguments.workdir is None else arguments.workdir
+    trained = orthoattn.train(read_config(arguments), workdir)
+    screen, count = console.console(), trained.config.eval.sample_tokens
+    if hosts.is_first():
+        screen.print(f"\nLoss plot: {_plot_losses(trained)}")
+    if count:
+        sample = orthoattn.generate(trained, "The ", max_tokens=count, temperature=0.7, top_k=20)
+        screen.print(f"\nSample:\nThe {console.printable(sample)}")
+
+    folder = shlex.quote(workdir)
+    tips = [f"orthoattn eval {folder}"]
+    if trained.config.task == "language_model":
+        tips.append(f'orthoattn generate {folder} --prompt "The "')
+    if trained.config.model.uses("qk") and trained.config.model.qk != "learned":
+        twin = [name, *overrides, "model.qk=learned", "--workdir", f"{workdir.rstrip('/')}_learned"]
+        tips.append(f"orthoattn train {shlex.join(twin)}")
+    screen.print("\nTry next:", *tips, "orthoattn configs", sep="\n  ")
+
+
+def _default_workdir(name: str) -> str:
+    """A work folder given as the config, or its `config.yaml`, stands for itself."""
+    from orthoattn.runs.config_loading import presets
+    from orthoattn.runs.files import absolute
+
+    folder = name.removesuffix("config.yaml") or "."
+    if name not in presets() and (absolute(folder) / "run.json").exists():
+        return folder
+    return f"runs/{pathlib.PurePath(name).stem}"
+
+
+def _plot_losses(run: "orthoattn.Run") -> str:
+    from orthoattn.runs.files import write_whole
+
+    rows, curves = run.metrics(), {}
+    for label, key in (("training", "loss"), ("validation", "valid_loss")):
+        if logged := [row for row in rows if row.get(key) is not None]:
+            curves[label] = [row["step"] for row in logged], [row[key] for row in logged]
+    image = io.BytesIO()
+    orthoattn.plots.loss_curves(curves).figure.savefig(image, dpi=150)  # type: ignore[union-attr]
+    write_whole(run.workdir / "loss.png", image.getvalue())
+    return str(run.workdir / "loss.png")

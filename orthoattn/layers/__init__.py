@@ -1,0 +1,52 @@
+"""The parts of a Transformer. What is exported here is what a variant of your own builds on."""
+
+from orthoattn.layers import path, positions, projections, synthesizer
+from orthoattn.layers.attention import (
+    Attention,
+    DotProductAttention,
+    OrthogonalAttention,
+    UniformAttention,
+)
+from orthoattn.layers.attention_config import ATTENTIONS, POSITIONS, PROJECTIONS, AttentionConfig
+from orthoattn.layers.context import Context
+from orthoattn.layers.positions import Position
+from orthoattn.layers.projections import Projection
+from orthoattn.layers.weights import Linear, weight
+
+ATTENTIONS.add(
+    dot_product=DotProductAttention,
+    uniform=UniformAttention,
+    synthesizer_dense=synthesizer.Dense,
+    synthesizer_random=synthesizer.Random,
+    synthesizer_fixed=synthesizer.Fixed,
+    synthesizer_factorized=synthesizer.Factorized,
+    synthesizer_mixture=synthesizer.Mixture,
+)
+PROJECTIONS.add(
+    orthogonal=projections.Orthogonal,
+    gaussian=projections.Gaussian,
+    learned=projections.Learned,
+    hadamard=projections.Hadamard,
+    kronecker=projections.Kronecker,
+    permutation=projections.Permutation,
+)
+POSITIONS.add(
+    none=Position,
+    sinusoidal=positions.Sinusoidal,
+    learned=positions.Learned,
+    t5=positions.T5,
+    rope=positions.RoPE,
+    alibi=positions.ALiBi,
+    path=path.PaTH,
+)
+
+__all__ = [
+    "Attention",
+    "AttentionConfig",
+    "Context",
+    "Linear",
+    "OrthogonalAttention",
+    "Position",
+    "Projection",
+    "weight",
+]

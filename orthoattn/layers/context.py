@@ -1,0 +1,113 @@
+"""Where each token stands, what it may see, and the cache that decoding keeps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from orthoattn.errors import require
+
+
+def positions_in_documents(segment_ids: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
+    """Counts from 0 within each run of equal ids. Padding stays at 0."""
+    index = jnp.arange(segment_ids.shape[1])
+    starts = jnp.where(segment_ids != jnp.roll(segment_ids, 1, axis=1), index, 0)
+    return jnp.where(segment_ids == 0, 0, index - jax.lax.cummax(starts, axis=1))
+
+
+@struct.dataclass
+class Context:
+    """The queries of a call and the keys that they attend to.
+
+    The keys are the call's own tokens, except in a decoding step after the first (`resumed`).
+    There they are the whole cache, in which the queries stand from index `start` on.
+    """
+
+    segment_ids: Int[Array, "batch length"] | None
+    positions: Int[Array, "#batch length"]
+    key_segment_ids: Int[Array, "batch keys"] | None
+    key_positions: Int[Array, "#batch keys"]
+    start: Int[Array, ""] | int = 0
+    cache_length: int | None = struct.field(pytree_node=False, default=None)
+    resumed: bool = struct.field(pytree_node=False, default=False)
+
+    @classmethod
+    def of(cls, x: Array, segment_ids: Array | None = None) -> "Context":
+        """The context of a whole pass over `x`, which is [batch, length, ...]."""
+        if segment_ids is None:
+            positions = jnp.arange(x.shape[1])[None]
+        else:
+            segment_ids = jnp.asarray(segment_ids, jnp.int32)
+            require(
+                segment_ids.shape == x.shape[:2],
+                f"segment_ids must have shape {x.shape[:2]}, not {segment_ids.shape}",
+            )
+            positions = positions_in_documents(segment_ids)
+        return cls(segment_ids, positions, segment_ids, positions)
+
+    @classmethod
+    def decoding(
+        cls, module: nn.Module, x: Array, segment_ids: Array | None, cache_length: int | None
+    ) -> "Context":
+        """Appends `x` to the module's cache, or starts one. With no length, the same as `of`."""
+        if cache_length is None:
+            return cls.of(x, segment_ids)
+        length = x.shape[1]
+        ids = jnp.ones(x.shape[:2], jnp.int32) if segment_ids is None else segment_ids
+        start = module.get_variable("cache", "length", 0)
+        filled = length if isinstance(start, jax.core.Tracer) else start + length
+        require(filled <= cache_length, f"{filled} tokens overflow a cache of {cache_length}")
+        resumed = module.has_variable("cache", "length")
+        module.put_variable("cache", "length", jnp.asarray(start + length, jnp.int32))
+        context = cls.of(x, ids).replace(start=start, cache_length=cache_length, resumed=resumed)
+        key_ids = context.remember(module, "segment_ids", context.segment_ids)
+        key_positions = positions_in_documents(key_ids)
+        return context.replace(
+            positions=jax.lax.dynamic_slice_in_dim(key_positions, start, length, axis=1),
+            key_segment_ids=key_ids,
+            key_positions=key_positions,
+        )
+
+    def remember(self, module: nn.Module, name: str, x: Any, axis: int = 1) -> Array:
+        """Turns the queries' `x` into the keys' `x`, caching it along `axis` when decoding."""
+        if self.cache_length is None:
+            return x
+        shape = (*x.shape[:axis], self.cache_length, *x.shape[axis + 1 :])
+        cached = module.get_variable("cache", name) if self.resumed else jnp.zeros(shape, x.dtype)
+        cached = jax.lax.dynamic_update_slice_in_dim(cached, x, self.start, axis)
+        module.put_variable("cache", name, cached)
+        return cached if self.resumed else x
+
+    def once(self, module: nn.Module, collection: str, name: str, make: Callable[[], Any]) -> Any:
+        """A value that stays the same through decoding, computed in the first step only."""
+        if self.resumed:
+            return module.get_variable(collection, name)
+        value = make()
+        if self.cache_length is not None:
+            module.put_variable(collection, name, value)
+        return value
+
+    def indices(self) -> Int[Array, "length"]:
+        """Where the queries stand among the keys."""
+        return self.start + jnp.arange(self.positions.shape[1])
+
+    def distance(self) -> Int[Array, "length keys"]:
+        return self.indices()[:, None] - jnp.arange(self.key_positions.shape[1])
+
+    def visible(self, causal: bool) -> Bool[Array, "#batch 1 length keys"]:
+        visible = ((self.distance() >= 0) | (not causal))[None, None]
+        if self.segment_ids is not None and self.key_segment_ids is not None:
+            ids = self.segment_ids[:, None, :, None]
+            visible &= (ids == self.key_segment_ids[:, None, None, :]) & (ids != 0)
+        return visible
+
+    def softmax(
+        self, logits: Float[Array, "#batch heads length keys"], causal: bool
+    ) -> Float[Array, "#batch heads length keys"]:
+        """Attention weights over the visible keys; all zero where there are none."""
+        visible = self.visible(causal)
+        return jax.nn.softmax(jnp.where(visible, logits.astype(jnp.float32), -1e30)) * visible

@@ -1,0 +1,104 @@
+"""A mixture of experts that drops no token and computes only the chosen experts."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from orthoattn import sharding
+from orthoattn.layers.context import Context
+from orthoattn.layers.feed_forward import ACTIVATIONS, FeedForwardConfig
+from orthoattn.layers.positions import Hidden
+from orthoattn.layers.weights import Linear, normal, weight
+
+_UP_AXES, _DOWN_AXES = ("experts", "embed", "mlp"), ("experts", "mlp", "embed")
+
+
+class Experts(nn.Module):
+    """`Σ pₑ FFNₑ(x)` over each token's top experts, where p is the router's softmax.
+
+    It leaves its balance loss in the collection "losses", and its routing in "statistics".
+    """
+
+    config: FeedForwardConfig
+
+    @nn.compact
+    def __call__(self, x: Hidden, context: Context) -> Hidden:
+        config, width = self.config, x.shape[-1]
+        router = Linear(config.num_experts, (None, None), name="router")
+        probabilities = jax.nn.softmax(router(x.astype(jnp.float32)))
+        gates, chosen = jax.lax.top_k(probabilities, config.experts_per_token)
+        if not self.is_initializing():
+            self._report(probabilities, chosen, context)
+
+        def matrix(name: str, rows: int, columns: int, gain: float = 1.0) -> Array:
+            axes = _DOWN_AXES if name == "down" else _UP_AXES
+            init, shape = normal(gain * rows**-0.5), (config.num_experts, rows, columns)
+            return weight(self, name, init, shape, axes, dtype=x.dtype)
+
+        ups = {name: matrix(name, width, config.mlp_dim) for name in config.projections}
+        down = matrix("down", config.mlp_dim, width, config.output_gain)
+        return _on_shards(config.activation, x, gates.astype(x.dtype), chosen, ups, down)
+
+    def _report(self, probabilities: Array, chosen: Array, context: Context) -> None:
+        """Balances each row alone, so that splitting a batch cannot change the gradient."""
+        count = self.config.num_experts
+        ids = context.segment_ids
+        real = jnp.ones(chosen.shape[:2]) if ids is None else (ids != 0).astype(jnp.float32)
+        tokens = real.sum(1, keepdims=True)
+
+        def row_mean(x: Array) -> Float[Array, "batch experts"]:
+            return jnp.sum(x * real[..., None], axis=1) / jnp.maximum(tokens, 1)
+
+        load = row_mean(jax.nn.one_hot(chosen, count).mean(2))
+        balance = count * jnp.sum(load * row_mean(probabilities), -1)  # 1 when it is even.
+        self.sow("losses", "balance", self.config.balance_weight * balance)
+        self.sow("statistics", "balance", balance)
+        self.sow("statistics", "load", load)
+
+
+def _on_shards(
+    activation: str, x: Hidden, gates: Array, chosen: Array, ups: dict[str, Array], down: Array
+) -> Hidden:
+    """Each device sorts its own tokens, and runs its own share of the experts' weights."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.size <= 1:
+        return _run_experts(activation, x, gates, chosen, ups, down)
+    tokens = sharding.partition(mesh, ("routed_batch", "length", None), x.shape)
+    experts, hidden, _ = sharding.partition(mesh, ("experts", "mlp", None), down.shape)
+
+    def run(x: Hidden, gates: Array, chosen: Array, ups: dict[str, Array], down: Array) -> Hidden:
+        first = jax.lax.axis_index(experts) * len(down) if experts else 0
+        out = _run_experts(activation, x, gates, chosen - first, ups, down)
+        return jax.lax.psum(out, tuple(jax.tree.leaves((experts, hidden))))
+
+    weights = PartitionSpec(experts, None, hidden), PartitionSpec(experts, hidden, None)
+    specs = tokens, tokens, tokens, *weights
+    return jax.shard_map(run, in_specs=specs, out_specs=tokens, check_vma=False)(
+        x, gates, chosen, ups, down
+    )
+
+
+def _run_experts(
+    activation: str,
+    x: Hidden,
+    gates: Float[Array, "batch length top"],
+    chosen: Int[Array, "batch length top"],
+    ups: dict[str, Float[Array, "experts width mlp"]],
+    down: Float[Array, "experts mlp width"],
+) -> Hidden:
+    """Choices outside the given experts sort last, past the last group, and count as zero."""
+    count, top = len(down), chosen.shape[-1]
+    experts = jnp.where((chosen >= 0) & (chosen < count), chosen, count).ravel()
+    order = jnp.argsort(experts)
+    sizes = jnp.bincount(experts, length=count + 1)[:count].astype(jnp.int32)
+    served = (experts[order] < count)[:, None]
+
+    def by_expert(rows: Array, matrices: Array) -> Array:
+        # Rows past the last group are left unwritten on a TPU, in the backward pass too.
+        return jnp.where(served, jax.lax.ragged_dot(jnp.where(served, rows, 0), matrices, sizes), 0)
+
+    rows = x.reshape(-1, x.shape[-1])[order // top]
+    out = by_expert(ACTIVATIONS[activation](lambda name: by_expert(rows, ups[name])), down)
+    return jnp.sum(out[jnp.argsort(order)].reshape(*chosen.shape, -1) * gates[..., None], axis=2)

@@ -1,0 +1,109 @@
+"""PaTH (Yang et al., 2025): position as a product of data-dependent Householder reflections."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from orthoattn.errors import require
+from orthoattn.layers.attention_config import AttentionConfig
+from orthoattn.layers.context import Context
+from orthoattn.layers.positions import Heads, Hidden, Position
+from orthoattn.layers.weights import Linear, normal, weight
+
+_RANK = 32
+_TAPS = 3
+_CHUNK = 64
+
+
+class PaTH(Position):
+    """logit_ij = k_jᵀ (H_{j+1} ⋯ H_i) q_i / √size, where H_t = I − β_t w_t w_tᵀ."""
+
+    needs_qk = True
+    replaces_attention = True
+
+    @classmethod
+    def check(cls, config: AttentionConfig) -> None:
+        require(config.causal, "model.position=path is causal only, so an encoder cannot use it")
+        require(
+            config.backend in ("auto", "xla"),
+            f"model.position=path runs in XLA alone, not on model.backend={config.backend}",
+        )
+
+    @nn.compact
+    def attend(self, x: Hidden, q: Heads, k: Heads, v: Heads, context: Context) -> Heads:
+        heads = self.config.num_heads
+        beta = 2 * nn.sigmoid(Linear(heads, use_bias=True, name="beta")(x).astype(jnp.float32))
+        w = Linear(x.shape[-1], (None, "heads"), name="up")(Linear(_RANK, name="down")(x))
+        w = self._convolve(w, context).reshape(q.shape).astype(jnp.float32)
+        w *= jax.lax.rsqrt(jnp.sum(w**2, -1, keepdims=True) + 1e-12)
+
+        k, v = (jnp.repeat(a, heads // a.shape[2], axis=2) for a in (k, v))
+        k = context.remember(self, "keys", k.astype(jnp.float32))
+        v = context.remember(self, "values", v)
+        out, k = path_attention(q, k, v, w, beta, context)
+        # The cache holds each key as reflected so far, so a step applies one reflection only.
+        context.replace(start=0).remember(self, "keys", k)
+        return out
+
+    def _convolve(self, x: Hidden, context: Context) -> Hidden:
+        """A causal convolution of each channel, which restarts at each document."""
+        taps = weight(self, "taps", normal(_TAPS**-0.5), (_TAPS, x.shape[-1]), dtype=x.dtype)
+        history = context.remember(self, "directions", x)
+        out = x * taps[0]
+        for lag in range(1, _TAPS):
+            earlier = history[:, jnp.maximum(context.indices() - lag, 0)]
+            out += jnp.where(context.positions[..., None] >= lag, earlier, 0) * taps[lag]
+        return out
+
+
+def path_attention(
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    w: Heads,
+    beta: Float[Array, "batch length heads"],
+    context: Context,
+    *,
+    chunk: int = _CHUNK,
+) -> tuple[Heads, Heads]:
+    """Attends chunk by chunk; returns the output, and the keys after all their reflections.
+
+    With a chunk's directions as the rows of W, D = diag β and L the strict lower triangle, its
+    reflections take `Uᵀ W` off the keys, where `U = (I + L(D W Wᵀ))⁻¹ D L(W Kᵀ)`, and its logits
+    are `Q Kᵀ − tril(Q Wᵀ) U`.
+    """
+    batch, length = q.shape[:2]
+    chunk = min(chunk, length)
+
+    def in_chunks(x: Array) -> Array:
+        """Padding has β = 0, which reflects nothing."""
+        x = jnp.pad(x, [(0, -length % chunk if axis == 1 else 0) for axis in range(x.ndim)])
+        return x.reshape(batch, -1, chunk, *x.shape[2:]).swapaxes(0, 1)
+
+    def dots(x: Array, y: Array) -> Array:
+        return jnp.einsum("bihd,bjhd->bhij", x, y, precision="highest")
+
+    @jax.checkpoint
+    def step(k: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
+        start, ids, q, w, beta = inputs
+        here = context.replace(start=start, segment_ids=ids, positions=ids)
+        beta = beta.swapaxes(1, 2)[..., None]
+        u = jax.lax.linalg.triangular_solve(
+            beta * dots(w, w),
+            beta * dots(w, k) * (here.distance() > 0),
+            left_side=True,
+            lower=True,
+            unit_diagonal=True,
+        )
+        logits = dots(q, k) - jnp.matmul(jnp.tril(dots(q, w)), u, precision="highest")
+        weights = here.softmax(logits * q.shape[-1] ** -0.5, causal=True)
+        k -= jnp.einsum("bhij,bihd->bjhd", u, w, precision="highest")
+        return k, jnp.einsum("bhij,bjhd->bihd", weights.astype(v.dtype), v)
+
+    ids = (
+        jnp.ones((batch, length), jnp.int32) if context.segment_ids is None else context.segment_ids
+    )
+    chunks = (in_chunks(x) for x in (ids, q.astype(jnp.float32), w, beta))
+    k, out = jax.lax.scan(step, k, (context.indices()[::chunk], *chunks))
+    return jax.lax.collapse(out.swapaxes(0, 1), 1, 3)[:, :length], k

@@ -1,0 +1,46 @@
+"""The FLOPs of a dot-product decoder's matrix products, counting only those that are needed.
+
+A frozen matrix has no weight gradient, a causal mask hides half of the logits, and what
+rematerialisation or a flash kernel computes again is left out.
+"""
+
+from orthoattn.errors import require
+from orthoattn.layers.attention_config import POSITIONS, PROJECTIONS
+from orthoattn.models.config import ModelConfig
+
+
+def attention_flops(width: int, keys: float, *, backward: bool) -> float:
+    """For one query that sees `keys` keys: two products forward, and four more backward."""
+    return (12 if backward else 4) * width * keys
+
+
+def is_countable(config: ModelConfig) -> bool:
+    plain = config.network == "decoder" and config.attention == "dot_product"
+    return plain and not POSITIONS[config.position].replaces_attention
+
+
+def flops_per_token(config: ModelConfig, vocab_size: int, keys: float, *, backward: bool) -> float:
+    """For a token that sees `keys` keys: (length + 1) / 2 on average, in training."""
+    require(is_countable(config), "FLOPs are counted for the dot-product decoder only")
+    width = config.d_model
+
+    def passes(frozen: bool) -> int:
+        return (2 if frozen else 3) if backward else 1
+
+    total: float = 2 * width * vocab_size * passes(False)
+    for block in config.blocks(causal=True):
+        kv_width = block.attention.num_kv_heads * block.attention.head_size
+        projection = PROJECTIONS[block.attention.qk]
+        qk = projection.flops(width, width)
+        if block.attention.qk_sampling != "tied":
+            qk += projection.flops(width, kv_width)
+        weights = width * (width + kv_width)
+        if feed_forward := block.feed_forward:
+            routed = feed_forward.num_experts > 1
+            chosen = feed_forward.experts_per_token if routed else 1
+            weights += chosen * (len(feed_forward.projections) + 1) * width * feed_forward.mlp_dim
+            weights += routed * width * feed_forward.num_experts
+        total += qk * passes(block.frozen or projection.freeze_weights)
+        total += 2 * weights * passes(block.frozen)
+        total += attention_flops(width, keys, backward=backward)
+    return total

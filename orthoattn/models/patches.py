@@ -1,0 +1,75 @@
+"""Encoders of images and of speech, whose tokens are patches of the input."""
+
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from orthoattn.errors import require
+from orthoattn.layers.context import Context
+from orthoattn.layers.positions import Hidden
+from orthoattn.layers.weights import Linear
+from orthoattn.models.config import TRANSFORMER_KEYS, ModelConfig
+from orthoattn.models.network import PooledHead, Tokens
+
+
+class PatchEncoder(nn.Module):
+    """A linear map of each patch, blocks with no causal mask, and a pooled head."""
+
+    config: ModelConfig
+    num_outputs: int
+
+    keys: ClassVar[tuple[str, ...]] = (*TRANSFORMER_KEYS, "patch_size")
+
+    @classmethod
+    def check(cls, config: ModelConfig) -> None:
+        config.blocks(causal=False)
+
+    @classmethod
+    def from_config(cls, config: ModelConfig, vocab_size: int | None, num_outputs: int) -> Any:
+        return cls(config, num_outputs)
+
+    def setup(self) -> None:
+        self.patches = Linear(self.config.d_model, (None, "embed"), use_bias=True)
+        self.stack = self.config.stack(causal=False)
+        self.head = PooledHead(self.num_outputs)
+
+    def cut(self, inputs: Array, segment_ids: Tokens | None) -> tuple[Hidden, Tokens | None]:
+        """The flattened patches, and their segment ids."""
+        raise NotImplementedError
+
+    def __call__(
+        self, inputs: Array, segment_ids: Tokens | None = None
+    ) -> Float[Array, "batch outputs"]:
+        patches, ids = self.cut(jnp.asarray(inputs), segment_ids)
+        x = self.patches(patches.astype(self.config.compute_dtype(patches)))
+        return self.head(self.stack(x, Context.of(x, ids)), ids)
+
+
+class VisionTransformer(PatchEncoder):
+    """Reads [batch, height, width, channels] in square patches (Dosovitskiy et al., 2021)."""
+
+    def cut(self, inputs: Array, segment_ids: Tokens | None) -> tuple[Hidden, None]:
+        side = self.config.patch_size
+        require(inputs.ndim == 4, f"expected [batch, height, width, channels], not {inputs.shape}")
+        require(segment_ids is None, "images take no segment ids")
+        batch, height, width, channels = inputs.shape
+        require(
+            height % side == width % side == 0,
+            f"model.patch_size={side} must divide the images' {height} x {width} pixels",
+        )
+        grid = inputs.reshape(batch, height // side, side, width // side, side, channels)
+        return grid.swapaxes(2, 3).reshape(batch, -1, side * side * channels), None
+
+
+class SpeechEncoder(PatchEncoder):
+    """Reads [batch, frames, mels], `patch_size` frames to a token. Segment 0 is padding."""
+
+    def cut(self, inputs: Array, segment_ids: Tokens | None) -> tuple[Hidden, Tokens]:
+        size = self.config.patch_size
+        require(inputs.ndim == 3, f"expected [batch, frames, mels], not {inputs.shape}")
+        ids = jnp.ones(inputs.shape[:2], int) if segment_ids is None else jnp.asarray(segment_ids)
+        frames = jnp.where(ids[..., None] != 0, inputs, 0)
+        frames = jnp.pad(frames, ((0, 0), (0, -frames.shape[1] % size), (0, 0)))
+        return frames.reshape(len(frames), -1, size * frames.shape[2]), ids[:, ::size]

@@ -1,0 +1,1 @@
+"""Runs on disk: their config, work folder, checkpoints and logs; train, load and plan."""

@@ -1,0 +1,155 @@
+"""Orbax checkpoints: written in the background, complete or absent, and checked when read."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from etils import epath
+
+from orthoattn.errors import RunError, UserError
+from orthoattn.runs import hosts
+from orthoattn.training.layout import shardings
+
+_log = logging.getLogger(__name__)
+Parts = dict[str, Any]  # The fields of a `TrainState`, or some of them, by name.
+
+
+@jax.jit
+def _inspect(parts: Parts) -> tuple[Parts, jax.Array]:
+    """A checksum of each part, alike on every mesh, and whether all values are usable.
+
+    Orbax notices a cut or missing file, but not always a changed byte.
+    """
+
+    def checksum(part: Any) -> jax.Array:
+        words = (jax.lax.bitcast_convert_type(x, jnp.uint32) for x in jax.tree.leaves(part))
+        return sum((x.sum(dtype=jnp.uint32) for x in words), jnp.uint32(0))
+
+    size = sum(jnp.sum(jnp.square(x)) for x in jax.tree.leaves(parts["params"]))
+    return {name: checksum(part) for name, part in parts.items()}, jnp.isfinite(size)
+
+
+class Checkpoints:
+    """The folders `checkpoints/STEP` of a work folder."""
+
+    def __init__(self, workdir: epath.Path) -> None:
+        self.folder = workdir / "checkpoints"
+        self._writer: Any = None
+        self._tidy: Callable[[], None] | None = None  # Due once the save in progress is whole.
+
+    def _entries(self) -> list[epath.Path]:
+        return list(self.folder.iterdir()) if self.folder.exists() else []
+
+    def steps(self) -> list[int]:
+        """The steps whose saving was completed, newest first."""
+        numbered = (path for path in self._entries() if path.name.isdecimal() and path.is_dir())
+        whole = (int(path.name) for path in numbered if ocp.utils.is_checkpoint_finalized(path))
+        return sorted(whole, reverse=True)
+
+    def restore(
+        self, target: Callable[[int], Parts], steps: Sequence[int] | None = None
+    ) -> tuple[int, Parts]:
+        """Reads the first of `steps` that is whole, laid out as `target(step)` asks."""
+        steps = self.steps() if steps is None else steps
+        if not steps:
+            raise UserError(f"{self.folder} holds no checkpoint yet")
+        for step in steps:
+            try:
+                return step, self._read(step, target(step))
+            except RunError as error:
+                _log.warning(
+                    "skipping the damaged checkpoint %s: %s", self.folder / str(step), error
+                )
+        raise UserError(
+            f"no checkpoint in {self.folder} can be read (tried steps {list(steps)}); "
+            "to train from the start, move that folder away"
+        )
+
+    def warn_of_unfinished(self) -> None:
+        whole = set(map(str, self.steps()))
+        for path in self._entries():
+            if path.name[0].isdecimal() and path.name not in whole:
+                _log.warning("ignoring the half-written checkpoint %s", path)
+
+    def _read(self, step: int, target: Parts) -> Parts:
+        item = _stored(target, dict.fromkeys(target, 0))
+        layout = ocp.checkpoint_utils.construct_restore_args(item)
+        request = ocp.args.PyTreeRestore(item, restore_args=layout, partial_restore=True)
+        with hosts.together():  # Damage may show on one host only.
+            try:
+                stored = ocp.PyTreeCheckpointHandler().restore(
+                    self.folder / str(step), args=request
+                )
+            except Exception as error:  # Orbax and TensorStore raise many kinds, even the base one.
+                if "RESOURCE_EXHAUSTED" in str(error):
+                    raise
+                raise RunError(_cause(error)) from error
+            if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(stored)):
+                raise RunError("it lacks some of the model's weights")
+        parts = jax.device_put({name: stored.get(name, {}) for name in target}, shardings(target))
+        if jax.tree.map(int, _inspect(parts)[0]) != stored["checksums"]:
+            raise RunError("its content does not match its checksums")
+        return parts
+
+    def save(self, step: int, parts: Parts, keep: int, best: int | None = None) -> None:
+        """Returns once the arrays are copied. Older checkpoints go only when this one is whole."""
+        checksums, usable = jax.device_get(_inspect(parts))
+        if not usable:
+            raise FloatingPointError(f"the weights became non-finite at step {step}")
+        self.wait()
+        self._writer = self._writer or ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+        with self._explained():
+            item = _stored(parts, jax.tree.map(int, checksums))
+            self._writer.save(self.folder / str(step), item, force=True)
+        if hosts.is_first():
+            self._tidy = lambda: self._prune(step, keep, {best})
+
+    def _prune(self, newest: int, keep: int, protected: Collection[int | None]) -> None:
+        """Later steps than the one just saved are leftovers that could not be read."""
+        earlier = [step for step in self.steps() if step < newest]
+        kept = {str(step) for step in (newest, *earlier[: keep - 1], *protected)}
+        for path in self._entries():
+            if path.name.partition(".orbax")[0].isdecimal() and path.name not in kept:
+                path.rmtree()
+
+    def wait(self) -> None:
+        """Waits for the save in progress, and raises its error if it failed."""
+        if self._writer is not None:
+            with self._explained():
+                self._writer.wait_until_finished()
+        tidy, self._tidy = self._tidy, None
+        if tidy:
+            tidy()
+
+    def check(self) -> None:
+        """Raises the error of a save that has failed, without waiting."""
+        if self._writer is not None:
+            with self._explained():
+                self._writer.check_for_errors()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            self._writer = self._tidy = None
+            raise RunError(
+                f"could not write a checkpoint to {self.folder}: {_cause(error)}. Earlier "
+                "checkpoints are unharmed: fix the cause and run the same command again"
+            ) from error
+
+
+def _stored(parts: Parts, checksums: dict[str, int]) -> Parts:
+    """Leaves out an empty part, such as "frozen" when Q and K are learned."""
+    return {name: x for name, x in parts.items() if jax.tree.leaves(x)} | {"checksums": checksums}
+
+
+def _cause(error: BaseException) -> str:
+    text = f"{error} {error.__cause__ or ''}"
+    if any(sign in text for sign in ("No space left", "ENOSPC", "quota exceeded")):
+        return "the disk is full (no space left on device)"
+    return " ".join(text.split(" [source locations")[0].split())[:300] or type(error).__name__

@@ -1,0 +1,125 @@
+"""The whole config of a run, and which of its keys make the run's identity."""
+
+import dataclasses
+import math
+from typing import Any
+
+from orthoattn.errors import require, require_positive
+from orthoattn.runs.hosts import DistributedConfig
+from orthoattn.sharding import RULES, MeshConfig
+from orthoattn.tasks import TASKS
+from orthoattn.tasks.base import Schema, Task
+from orthoattn.tasks.config import Setup
+from orthoattn.training.config import Recipe
+
+FORMAT_VERSION = 1
+
+# These may differ between launches of one run. A name without a dot is a whole section.
+LAUNCH_KEYS = (
+    *("mesh", "distributed", "checkpoint", "log", "eval", "compilation_cache"),
+    *("model.backend", "model.cache", "model.scan_layers", "model.remat"),
+    *("train.accumulation", "train.log_every", "data.cache_dir", "data.workers"),
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every: int = 200
+    keep: int = 3
+    keep_best: bool = False
+
+    def __post_init__(self) -> None:
+        require_positive("checkpoint", self, "every", "keep")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LogConfig:
+    wandb_project: str | None = None
+    profile_after: int | None = None
+    profile_steps: int = 3
+
+    def __post_init__(self) -> None:
+        require_positive("log", self, "profile_steps")
+        require((self.profile_after or 0) >= 0, "log.profile_after cannot be negative")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(Recipe, Setup):
+    """Every setting of a run. Make one with `load_config`; `docs/config.md` lists the keys."""
+
+    checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
+    log: LogConfig = dataclasses.field(default_factory=LogConfig)
+    mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    distributed: DistributedConfig = dataclasses.field(default_factory=DistributedConfig)
+    compilation_cache: str | None = None
+
+    def __post_init__(self) -> None:
+        model, length = self.model, self.data.seq_len
+        TASKS[self.task].check(self)
+        if model.needs_max_length and model.max_length is None:
+            object.__setattr__(self, "model", dataclasses.replace(model, max_length=length))
+        elif model.needs_max_length:
+            require(
+                length <= (model.max_length or 0),
+                f"data.seq_len={length} exceeds model.max_length={model.max_length}, the most that "
+                f"model.attention={model.attention} with model.position={model.position} can read",
+            )
+        require(
+            (self.eval.stride or 0) <= length,
+            f"eval.stride={self.eval.stride} cannot exceed data.seq_len={length}",
+        )
+        require(
+            self.eval.every or not self.checkpoint.keep_best,
+            "checkpoint.keep_best needs validation, which eval.every=0 turns off",
+        )
+
+    def make_task(self, schema: Schema) -> Task:
+        return TASKS[self.task](self, schema)
+
+    def flat(self) -> dict[str, Any]:
+        """Each dotted key's value."""
+        flat = {}
+        for name, value in dataclasses.asdict(self).items():
+            is_section = isinstance(value, dict)
+            flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
+        return flat
+
+    def check_mesh(self, num_devices: int, *, training: bool = True) -> None:
+        """Refuses a mesh that does not divide what it must split."""
+        sizes, model = self.mesh.sizes(num_devices), self.model
+        heads_key = "model.num_kv_heads" if model.num_kv_heads else "model.num_heads"
+        splits = [
+            ("attention_heads", heads_key, model.num_kv_heads or model.num_heads),
+            ("mlp", "model.mlp_dim", model.hidden_dim),
+            ("experts", "model.num_experts", model.num_experts),
+            ("length", "data.seq_len", self.data.seq_len),
+        ]
+        if training:
+            key = "train.batch_size" + " / train.accumulation" * (self.train.accumulation > 1)
+            splits.append(("batch", key, self.train.batch_size // self.train.accumulation))
+            splits.append(("embed", "model.d_model", model.d_model))
+        for rule, key, size in splits:
+            axes = {f"mesh.{axis}": sizes[axis] for axis in RULES[rule] if sizes[axis] > 1}
+            ways = math.prod(axes.values())
+            require(size % ways == 0, f"{' × '.join(axes)} = {ways} must divide {key} = {size}")
+
+
+def is_launch_key(key: str) -> bool:
+    return key in LAUNCH_KEYS or key.partition(".")[0] in LAUNCH_KEYS
+
+
+def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    """The keys, other than those of a launch, whose values differ."""
+    before, after = (
+        config.flat()
+        | {"model.mlp_dim": config.model.hidden_dim}
+        | {"model.num_kv_heads": config.model.num_kv_heads if _grouped(config) else None}
+        for config in (old, new)
+    )
+    return {
+        k: (before[k], after[k]) for k in before if before[k] != after[k] and not is_launch_key(k)
+    }
+
+
+def _grouped(config: Config) -> bool:
+    return config.model.num_kv_heads != config.model.num_heads

@@ -1,0 +1,136 @@
+"""From presets, YAML files and `key=value` overrides to a `Config`, and back to YAML."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import os
+import pathlib
+import typing
+from typing import Any
+
+import pydantic
+import yaml
+from etils import epath
+
+from orthoattn.errors import UserError, require, suggestion
+from orthoattn.runs.config import FORMAT_VERSION, Config
+from orthoattn.runs.yaml_settings import MAX_DEPTH, Setting, read_file, read_override
+
+PathLike = str | os.PathLike[str]
+
+
+def load_config(config: PathLike | Config = "quickstart", *overrides: str) -> Config:
+    """Reads a preset or a YAML file, or takes a `Config`, and applies `key=value` overrides.
+
+    >>> load_config("quickstart", "model.qk=learned", "train.learning_rate=3e-4").model.qk
+    'learned'
+    """
+    if isinstance(config, Config):
+        settings = {key: Setting(value, "") for key, value in config.flat().items()}
+    else:
+        settings = _read_with_includes(_locate(os.fspath(config)), ())
+    return _build(settings | dict(map(read_override, overrides)))
+
+
+def to_yaml(config: Config) -> str:
+    """Every key's value, so that the text keeps its meaning when defaults change."""
+    tree = {"format_version": FORMAT_VERSION, **dataclasses.asdict(config)}
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+
+
+def presets() -> dict[str, pathlib.Path]:
+    """The presets lie inside an installed package, and beside it in a checkout."""
+    package = pathlib.Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _locate(name: str, beside: epath.Path | None = None) -> epath.Path:
+    if name in presets():
+        return epath.Path(presets()[name])
+    path = epath.Path(os.path.expanduser(name))
+    if beside is not None and "://" not in name:
+        path = beside / path
+    if not path.exists():
+        hint = suggestion(path.stem, presets())
+        raise UserError(f"{name} is neither a file nor a preset: {hint}")
+    return path / "config.yaml" if path.is_dir() else path
+
+
+def _read_with_includes(path: epath.Path, chain: tuple[str, ...]) -> dict[str, Setting]:
+    name = str(path) if "://" in str(path) else os.path.realpath(path)
+    require(name not in chain, f"configs include each other: {' -> '.join((*chain, name))}")
+    require(len(chain) < MAX_DEPTH, f"{path}: includes can nest at most {MAX_DEPTH} deep")
+    settings = read_file(path)
+    if version := settings.pop("format_version", None):
+        require(
+            version.value == str(FORMAT_VERSION),
+            f"{version.origin}: format_version {version.value} is unknown to this orthoattn, "
+            f"which reads version {FORMAT_VERSION}; upgrade orthoattn",
+        )
+    include = settings.pop("include", None)
+    if include is None:
+        return settings
+    require(isinstance(include.value, str), f"{include.origin}: include takes one preset or file")
+    try:
+        parent = _locate(include.value, path.parent)
+    except UserError as error:
+        raise UserError(f"{include.origin}: {error}") from None
+    return _read_with_includes(parent, (*chain, name)) | settings
+
+
+@functools.cache
+def key_types() -> dict[str, Any]:
+    """The type of every dotted key."""
+    types = {}
+    for name, kind in typing.get_type_hints(Config).items():
+        if dataclasses.is_dataclass(kind):
+            types |= {f"{name}.{key}": hint for key, hint in typing.get_type_hints(kind).items()}
+        else:
+            types[name] = kind
+    return types
+
+
+def _build(settings: dict[str, Setting]) -> Config:
+    kinds = typing.get_type_hints(Config)
+    sections: dict[str, Any] = {
+        n: {} for n, kind in kinds.items() if dataclasses.is_dataclass(kind)
+    }
+    plain: dict[str, Any] = {}
+    try:
+        for key, setting in settings.items():
+            if key in sections and setting.value is None:
+                continue  # A heading whose keys are all commented out.
+            value, (section, _, name) = _typed(key, setting), key.rpartition(".")
+            (sections[section] if section else plain)[name] = value
+        return Config(**plain, **{name: kinds[name](**keys) for name, keys in sections.items()})
+    except UserError as error:
+        # Messages begin with the key at fault, which leads back to its line.
+        first_word = str(error).replace("=", " ").replace(":", " ").split()[0]
+        if first_word in settings and settings[first_word].origin:
+            raise UserError(f"{settings[first_word].origin}: {error}") from None
+        raise
+
+
+def _typed(key: str, setting: Setting) -> Any:
+    types, value = key_types(), setting.value
+    if key not in types:
+        inside = [k for k in types if k.startswith(f"{key}.")]
+        require(not inside, f"{key} is a section: set its keys, such as {inside[:1] and inside[0]}")
+        namesakes = [k for k in types if k.rpartition(".")[2] == key.rpartition(".")[2]]
+        hint = f"did you mean {namesakes[0]}?" if namesakes else suggestion(key, types)
+        raise UserError(f"{key} is not a config key: {hint}")
+    adapter = pydantic.TypeAdapter(types[key])
+    try:
+        typed = adapter.validate_python(value)
+    except pydantic.ValidationError as error:
+        with contextlib.suppress(TypeError, ValueError):  # 1e4 is a whole number too.
+            return adapter.validate_python(float(value))
+        problem = error.errors()[0]["msg"].removeprefix("Input ").split(", unable")[0]
+        raise UserError(
+            f"{key} {problem}, not {'null' if value is None else repr(value)}"
+        ) from None
+    numbers = [x for x in (typed if isinstance(typed, tuple) else [typed]) if isinstance(x, float)]
+    require(all(map(math.isfinite, numbers)), f"{key} must be finite, not {value}")
+    return typed

@@ -1,0 +1,98 @@
+"""What a person sees while a run trains. It all goes to stderr."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from jax.sharding import Mesh
+from rich import progress
+from rich.console import Console
+
+from orthoattn.runs import hosts
+from orthoattn.runs.config import Config
+from orthoattn.runs.logs import Row
+from orthoattn.training.state import TrainState, count
+
+
+def console() -> Console:
+    """Prints paths and samples as they are, never as markup."""
+    return Console(
+        stderr=True,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        soft_wrap=True,
+        quiet=not hosts.is_first(),
+    )
+
+
+def describe_model(config: Config) -> str:
+    model = config.model
+    text = f"{model.network}, {model.num_layers} layers of width {model.d_model}"
+    if model.uses("attention"):
+        text += f", {model.num_heads} heads, {model.attention}, position {model.position}"
+    if model.uses("qk"):
+        text += f", QK {model.qk if isinstance(model.qk, str) else '/'.join(model.qk)}"
+        text += " with qk_affine (more than the plain formula)" * model.qk_affine
+    return text
+
+
+def describe_mesh(mesh: Mesh) -> str:
+    axes = " ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+    return f"{axes} on {mesh.size} x {mesh.devices.flat[0].device_kind}"
+
+
+def print_summary(
+    config: Config, state: TrainState, mesh: Mesh, backends: tuple[str, ...], step: int
+) -> None:
+    lines = {
+        "model": describe_model(config),
+        "parameters": f"{count(state.params):,} trained, {count(state.frozen):,} frozen",
+        "mesh": describe_mesh(mesh),
+        "attention backend": ", ".join(backends) or "none (no kernel serves this model)",
+        "steps": f"{config.train.steps:,}" + f", resuming after step {step}" * (step > 0),
+    }
+    for name, text in lines.items():
+        console().print(f"{name:<18}{text}")
+
+
+def describe_row(row: Row) -> str:
+    shown = {
+        "loss": "loss {:.4f}",
+        "grad_norm": "gradient {:.2f}",
+        "tokens_per_second": "{:,.0f} tokens/s",
+    }
+    shown |= {name: f"{name} {{:.4f}}" for name in row if name.startswith("valid_")}
+    return "  ".join(shown[k].format(row[k]) for k in shown if isinstance(row.get(k), float))
+
+
+@contextlib.contextmanager
+def progress_bar(start: int, total: int) -> Iterator[Callable[[int, Row | None], None]]:
+    """Yields `show(step, row)`. Where a bar cannot be redrawn, each row is a line."""
+    screen = console()
+    columns = (
+        progress.BarColumn(24),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    with progress.Progress(
+        *columns, console=screen, refresh_per_second=2, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("", completed=start, total=total)
+
+        def show(step: int, row: Row | None) -> None:
+            training = row is not None and "loss" in row
+            bar.update(
+                task, completed=step, description=describe_row(row) if row and training else None
+            )
+            if row and not (training and (screen.is_terminal or screen.is_jupyter)):
+                screen.print(f"step {step}/{total}  {describe_row(row)}")
+
+        yield show
+
+
+def printable(text: str) -> str:
+    """A sample may hold control characters, which a terminal would obey."""
+    return "".join(
+        c if c.isprintable() or c in "\n\t" else "\N{REPLACEMENT CHARACTER}" for c in text
+    )

@@ -1,0 +1,203 @@
+"""A trained run: loading it, evaluating it and sampling from it."""
+
+import dataclasses
+import itertools
+import logging
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+from etils import epath
+
+from orthoattn import sharding
+from orthoattn.data import Tokenizer
+from orthoattn.errors import UserError, require
+from orthoattn.layers.weights import Variables
+from orthoattn.models.sampling import Sampler, continue_document
+from orthoattn.runs import hosts
+from orthoattn.runs.checkpoints import Checkpoints
+from orthoattn.runs.config import Config, differences
+from orthoattn.runs.config_loading import load_config
+from orthoattn.runs.files import absolute
+from orthoattn.runs.logs import Row, best_step, read_metrics
+from orthoattn.runs.workdir import WorkFolder
+from orthoattn.runs.yaml_settings import read_override
+from orthoattn.tasks import TASKS
+from orthoattn.tasks.base import Dataset, Task
+from orthoattn.training.layout import Layout
+from orthoattn.training.trainer import Trainer
+
+_log = logging.getLogger(__name__)
+_SPLITTING_KEYS = ("data.documents", "data.text_field", "data.valid_fraction")
+# What may differ from training, beside those and the keys of a launch.
+_FREE_KEYS = ("model.dtype", "train.batch_size", "data.path", "data.weights", "data.seq_len")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Run:
+    """What `train` and `load` return: `run.model.apply(run.variables, tokens)` gives logits."""
+
+    config: Config
+    workdir: epath.Path
+    step: int
+    model: nn.Module = dataclasses.field(repr=False)
+    variables: Variables = dataclasses.field(repr=False)
+    tokenizer: Tokenizer | None = dataclasses.field(repr=False)
+    _other_data: bool = dataclasses.field(default=False, repr=False)
+
+    def metrics(self) -> list[Row]:
+        """The rows of `metrics.jsonl`."""
+        return read_metrics(self.workdir)
+
+
+def load(workdir: str | os.PathLike[str], *overrides: str, checkpoint: int | str = "latest") -> Run:
+    """Opens a work folder on the devices at hand. It needs no data.
+
+    Args:
+      workdir: What `train` wrote.
+      *overrides: `key=value` settings that leave the weights' meaning alone.
+      checkpoint: `"latest"`, `"best"` (by validation loss) or a step.
+    """
+    folder = WorkFolder(workdir)
+    # The mesh that it trained on may not exist here; FSDP alone suits any number of devices.
+    stored = dataclasses.replace(folder.config(), mesh=sharding.MeshConfig(fsdp=-1))
+    config = _overridden(stored, overrides)
+    hosts.join(config.distributed)
+    task = config.make_task(folder.record()["schema"])
+    trainer = Trainer(_layout_for_inference(config, task), config, config.model.frozen_layers)
+    checkpoints = Checkpoints(folder.path)
+    step, variables = checkpoints.restore(
+        lambda step: trainer.abstract_state(step).variables,
+        _wanted_steps(checkpoint, checkpoints.steps(), folder),
+    )
+    return Run(
+        config=config,
+        workdir=folder.path,
+        step=step,
+        model=task.model,
+        variables=variables,
+        tokenizer=folder.tokenizer(),
+        _other_data=_sets("data.path", overrides),
+    )
+
+
+def _sets(key: str, overrides: tuple[str, ...]) -> bool:
+    return any(read_override(override)[0] == key for override in overrides)
+
+
+def _overridden(config: Config, overrides: tuple[str, ...]) -> Config:
+    resets = ["train.accumulation=1"] + ["data.weights=null"] * _sets("data.path", overrides)
+    if _sets("mesh.data", overrides):
+        resets.append("mesh.fsdp=1")
+    changed = load_config(config, *resets, *overrides)
+    fixed = [key for key in differences(config, changed) if key not in _FREE_KEYS + _SPLITTING_KEYS]
+    require(not fixed, f"{', '.join(fixed)} cannot change once a run is trained")
+    return changed
+
+
+def _wanted_steps(checkpoint: int | str, steps: list[int], folder: WorkFolder) -> list[int]:
+    if checkpoint == "latest":
+        return steps
+    hint = ""
+    if checkpoint == "best":
+        checkpoint = best_step(read_metrics(folder.path)) or "best"
+        hint = "; checkpoint.keep_best=true keeps the best one"
+    wanted = [step for step in steps if str(step) == str(checkpoint)]
+    require(wanted, f"{folder.path} has no checkpoint {checkpoint}, only {steps}{hint}")
+    return wanted
+
+
+def _layout_for_inference(config: Config, task: Task) -> Layout:
+    """Pads the batch until the devices can share it, which changes no result."""
+    config.check_mesh(jax.device_count(), training=False)
+    mesh = sharding.make_mesh(config.mesh)
+    ways = math.prod(mesh.shape[axis] for axis in sharding.RULES["batch"])
+    batch_size = math.ceil(config.train.batch_size / ways) * ways
+    return Layout(task.model, task.loss, task.batch_shapes(batch_size), mesh)
+
+
+def evaluator(
+    task: Task, layout: Layout, dataset: Dataset, split: str, max_batches: int | None = None
+) -> Callable[[Variables], dict[str, Any]]:
+    """A function from variables to a split's metrics, which compiles on its first call."""
+    measure = layout.evaluator(task.measure)
+
+    def score(variables: Variables) -> dict[str, Any]:
+        batches = task.eval_batches(
+            dataset, split, layout.batch["weights"].shape[0], layout.local_rows
+        )
+        measures = [measure(variables, batch) for batch in itertools.islice(batches, max_batches)]
+        return task.summarise(jax.device_get(measures), dataset, split)
+
+    return score
+
+
+def evaluate(run: Run, *overrides: str, split: str = "valid") -> dict[str, Any]:
+    """Scores every example of a split once. With `data.path=FILE`, scores all of that file."""
+    config = _overridden(run.config, overrides)
+    folder = WorkFolder(run.workdir)
+    task = config.make_task(folder.record()["schema"])
+    if run._other_data or _sets("data.path", overrides):
+        dataset = task.open(config, run.tokenizer, whole_as=split)
+    else:
+        dataset = _own_data(config, folder, run.tokenizer)
+    layout = _layout_for_inference(config, task)
+    return evaluator(task, layout, dataset, split)(layout.adopt(run.variables))
+
+
+def _own_data(config: Config, folder: WorkFolder, tokenizer: Tokenizer | None) -> Dataset:
+    """The data that the run trained on: from its files or, if they have gone, from the cache."""
+    record, open_data = folder.record(), TASKS[config.task].open
+    try:
+        dataset = open_data(config, tokenizer)
+    except UserError as error:
+        prepared = tuple(record["prepared"])
+        unchanged = differences(folder.config(), config).keys().isdisjoint(_SPLITTING_KEYS)
+        if not (prepared and unchanged and all(absolute(path).exists() for path in prepared)):
+            raise
+        _log.warning("%s; using the copy that was prepared for training", error)
+        copy = dataclasses.replace(config.data, path=prepared)
+        return open_data(dataclasses.replace(config, data=copy), tokenizer)
+    if dataset.fingerprint != record["data_fingerprint"]:
+        _log.warning("the data at %s differs from what the run trained on", config.data.path)
+    return dataset
+
+
+def generate(
+    run: Run,
+    prompt: str = "",
+    *,
+    max_tokens: int = 100,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+) -> str:
+    """The text that a language model writes after the prompt, up to the end of the document.
+
+    Temperature 0 is greedy. The model reads at most `data.seq_len` tokens at a time.
+    """
+    sampler = Sampler(temperature=temperature, top_k=top_k, top_p=top_p)
+    require(max_tokens >= 0, f"max_tokens cannot be negative, but is {max_tokens}")
+    require(0 <= seed < 2**32, f"seed must lie in [0, 2**32), not {seed}")
+    require(run.config.task == "language_model", f"task={run.config.task} generates no text")
+    tokenizer, window = run.tokenizer, run.config.data.seq_len
+    assert tokenizer is not None
+    tokens = tokenizer.encode(prompt)
+    if len(tokens) > window:
+        _log.warning("reading the last %d (data.seq_len) of %d prompt tokens", window, len(tokens))
+    sampled = continue_document(
+        run.model,
+        run.variables,
+        [tokenizer.separator, *tokens],
+        jax.random.key(seed),
+        count=max_tokens,
+        sampler=sampler,
+        window=window,
+        stop=tokenizer.separator,
+    )
+    # Decoded together, since a tokenizer may put a space between the two.
+    return tokenizer.decode(tokens + sampled).removeprefix(tokenizer.decode(tokens))

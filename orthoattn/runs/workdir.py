@@ -1,0 +1,158 @@
+"""The work folder: what a run is, and whether a launch may continue it."""
+
+import dataclasses
+import datetime
+import json
+import logging
+import os
+import pathlib
+import platform
+import subprocess
+from importlib import metadata
+from typing import Any
+
+import jax
+
+from orthoattn.data import Tokenizer, load_tokenizer
+from orthoattn.data.files import is_remote, read_versioned
+from orthoattn.errors import UserError, require
+from orthoattn.runs.config import FORMAT_VERSION, Config, differences
+from orthoattn.runs.config_loading import load_config, to_yaml
+from orthoattn.runs.files import absolute, write_whole
+from orthoattn.runs.hosts import DistributedConfig
+
+_log = logging.getLogger(__name__)
+_OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "tensorboard", "tokenizer", "loss.png")
+_TOKENIZER_KINDS = ("bytes", "bpe", "words")
+
+
+class WorkFolder:
+    """`config.yaml` holds the settings; `run.json` the data's identity and each launch."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        require(os.fspath(path), "the work folder's path is empty")
+        self.path = absolute(path)
+
+    def create(self) -> None:
+        """Makes the folder, unless that would mean overwriting someone else's files."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot use {self.path} as a work folder: {error}") from error
+        if not (self.path / "run.json").exists():
+            taken = [name for name in _OWN_NAMES if (self.path / name).exists()]
+            require(
+                not taken,
+                f"{self.path} is not a work folder, and training would overwrite its "
+                f"{', '.join(taken)}: choose another",
+            )
+
+    def config(self) -> Config:
+        path = self.path / "config.yaml"
+        require(path.exists(), f"{self.path} is not a work folder: it has no config.yaml")
+        return load_config(path)
+
+    def record(self) -> dict[str, Any]:
+        return read_versioned(self.path / "run.json", FORMAT_VERSION)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return load_tokenizer(self.path) if self.record()["tokenizer"] else None
+
+    def check_resume(self, config: Config) -> None:
+        """Refuses settings that would make the run another run. `check_data` judges the files."""
+        stored = self.config()
+        changed = differences(stored, config)
+        for key in ("data.path", "data.text_field"):
+            changed.pop(key, None)
+        if config.data.tokenizer not in _TOKENIZER_KINDS:
+            named = load_tokenizer(config.data.tokenizer).fingerprint
+            changed["data.tokenizer"] = stored.data.tokenizer, f"{config.data.tokenizer} (differs)"
+            if named == self.record()["tokenizer"]:
+                del changed["data.tokenizer"]
+        longer = config.train.steps > stored.train.steps
+        if longer:
+            del changed["train.steps"]
+        lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changed.items())
+        require(
+            not changed,
+            f"{self.path} holds another run. These settings differ:{lines}\n"
+            f"Choose another work folder, or resume with {self.path / 'config.yaml'} as the config.",
+        )
+        if longer:
+            _log.warning(
+                "train.steps grew from %d to %d: continuing on the stretched schedule",
+                *(stored.train.steps, config.train.steps),
+            )
+
+    def check_data(self, config: Config, fingerprint: str) -> None:
+        require(
+            fingerprint == self.record()["data_fingerprint"],
+            f"{self.path} holds another run: data.path={config.data.path} does not hold the data "
+            f"that it was trained on (from {self.config().data.path})",
+        )
+
+    def write(self, config: Config, dataset: Any, schema: dict[str, Any], step: int) -> None:
+        """Records a launch that starts after `step` steps."""
+        record = {
+            "format_version": FORMAT_VERSION,
+            "data_fingerprint": dataset.fingerprint,
+            "prepared": [str(absolute(folder)) for folder in getattr(dataset, "folders", ())],
+            "tokenizer": dataset.tokenizer and dataset.tokenizer.fingerprint,
+            "schema": schema,
+            "launches": [*(self.record()["launches"] if step else []), _describe_launch(step)],
+        }
+        write_whole(self.path / "run.json", json.dumps(record, indent=2).encode())
+        if dataset.tokenizer and not step:
+            dataset.tokenizer.save(self.path)
+        write_whole(self.path / "config.yaml", to_yaml(_portable(config)).encode())
+
+
+def _portable(config: Config) -> Config:
+    """The config as it should be read from another directory, by another process."""
+
+    def anchored(path: str) -> str:
+        named = is_remote(path) or path.startswith(("builtin:", "tfds:"))
+        return path if named else str(absolute(path))
+
+    data = config.data
+    data = dataclasses.replace(
+        data,
+        path=anchored(data.path) if isinstance(data.path, str) else tuple(map(anchored, data.path)),
+        tokenizer=data.tokenizer
+        if data.tokenizer in _TOKENIZER_KINDS
+        else anchored(data.tokenizer),
+        cache_dir=data.cache_dir and anchored(data.cache_dir),
+    )
+    return dataclasses.replace(config, data=data, distributed=DistributedConfig())
+
+
+def _describe_launch(step: int) -> dict[str, Any]:
+    packages = ("orthoattn", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
+    return {
+        "step": step,
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+        "processes": jax.process_count(),
+        "versions": {"python": platform.python_version(), **{p: _version(p) for p in packages}},
+        "git_commit": _git_commit(),
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _git_commit() -> str | None:
+    """orthoattn's own commit, from its checkout or from the git URL it was installed from."""
+    root = pathlib.Path(__file__).parents[2]
+    try:
+        if (root / ".git").exists():
+            command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40"]
+            return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+        source = metadata.distribution("orthoattn").read_text("direct_url.json") or "{}"
+        return json.loads(source).get("vcs_info", {}).get("commit_id")
+    except (OSError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+        return None

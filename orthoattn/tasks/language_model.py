@@ -1,0 +1,72 @@
+"""Predicting the next token."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from orthoattn.data import Corpus, Tokenizer, prepare
+from orthoattn.data.config import BPE_VOCAB_SIZE
+from orthoattn.errors import require
+from orthoattn.models.losses import next_token_loss
+from orthoattn.tasks.base import Batch, Schema, Task
+from orthoattn.tasks.config import Setup
+
+
+class LanguageModel(Task):
+    networks = ("decoder", "lstm")
+
+    def __init__(self, setup: Setup, schema: Schema) -> None:
+        super().__init__(setup, schema)
+        self.model = setup.model.build(vocab_size=schema["vocab_size"])
+
+    @classmethod
+    def open(
+        cls, setup: Setup, tokenizer: Tokenizer | None = None, whole_as: str | None = None
+    ) -> Corpus:
+        return prepare(setup.data, tokenizer=tokenizer, whole_as=whole_as)
+
+    @classmethod
+    def schema_of(cls, setup: Setup, dataset: Corpus | None) -> Schema:
+        data = setup.data
+        if dataset is not None:
+            return {"vocab_size": dataset.tokenizer.vocab_size}
+        size = data.vocab_size or {"bytes": 256, "bpe": BPE_VOCAB_SIZE}.get(data.tokenizer)
+        require(size, f"set data.vocab_size: data.tokenizer={data.tokenizer} does not tell it")
+        return {"vocab_size": size}
+
+    def batch_shapes(self, batch_size: int) -> Batch:
+        shape = batch_size, self.setup.data.seq_len
+        ids = dict.fromkeys(
+            ("inputs", "targets", "segment_ids"), jax.ShapeDtypeStruct(shape, "int32")
+        )
+        return {**ids, "weights": jax.ShapeDtypeStruct(shape, jnp.float32)}
+
+    def loss(self, model: Any, batch: Batch) -> Float[Array, ""]:
+        return next_token_loss(model, batch)
+
+    def eval_batches(
+        self, dataset: Corpus, split: str, batch_size: int, rows: Sequence[int]
+    ) -> Iterator[Batch]:
+        return dataset.eval_batches(
+            split,
+            batch_size=batch_size,
+            seq_len=self.setup.data.seq_len,
+            stride=self.setup.eval.stride,
+            rows=rows,
+        )
+
+    def measure(self, model: Any, batch: Batch) -> tuple[Array, Array]:
+        return self.loss(model, batch), jnp.count_nonzero(batch["weights"])
+
+    def summarise(self, measures: list[Any], dataset: Corpus, split: str) -> dict[str, Any]:
+        nats = sum(float(loss) for loss, _ in measures)
+        tokens = sum(int(count) for _, count in measures)
+        loss = nats / tokens
+        metrics = {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+        if tokens == dataset.splits[split].tokens:  # Only a whole split's bytes are known.
+            metrics["bits_per_byte"] = nats / math.log(2) / dataset.splits[split].bytes
+        return {**metrics, "tokens": tokens}

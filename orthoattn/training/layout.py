@@ -1,0 +1,113 @@
+"""Lays a model's variables and batches out on a mesh."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from orthoattn import sharding
+from orthoattn.layers.weights import Variables, WeightInfo
+from orthoattn.training.state import Path
+from orthoattn.training.step import Batch, Loss
+
+
+class Layout:
+    """How a model's variables and its batches are spread over a mesh."""
+
+    def __init__(self, model: nn.Module, loss: Loss, batch: Batch, mesh: Mesh) -> None:
+        """`batch` gives the shapes and dtypes of a global batch."""
+        self.model, self.loss, self.mesh = model, loss, mesh
+        self.batch = {name: self._abstract(x, ("batch",)) for name, x in batch.items()}
+        self.replicated = NamedSharding(mesh, PartitionSpec())
+        with self.in_force():
+            made = jax.eval_shape(functools.partial(self._initialise, mutable=True), np.uint32(0))
+        infos = flatten_dict(made.get("intermediates", {}))
+
+        def placed(path: Path, x: Any) -> jax.ShapeDtypeStruct:
+            info = infos.get(path)
+            default = ("embed",) if x.ndim > 1 else ()  # For the weights of plain Flax layers.
+            return self._abstract(x, info.axes if isinstance(info, WeightInfo) else default)
+
+        self.variables = {
+            name: unflatten_dict({p: placed(p, x) for p, x in flatten_dict(made[name]).items()})
+            for name in ("params", "frozen")
+            if name in made
+        }
+
+    def _abstract(self, x: Any, axes: sharding.Axes) -> jax.ShapeDtypeStruct:
+        spec = sharding.partition(self.mesh, axes, x.shape[: len(axes)])
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(self.mesh, spec))
+
+    def _initialise(self, seed: Any, draw: Any = 0, *, mutable: Any) -> Variables:
+        key = jax.random.key(seed)
+        key = jax.lax.select(draw == 0, key, jax.random.fold_in(key, draw))
+        batch = {name: jnp.zeros(x.shape, x.dtype) for name, x in self.batch.items()}
+        return dict(self.model.init(key, batch, method=self.loss, mutable=mutable))
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Makes the mesh known to the layers that are traced inside."""
+        with jax.set_mesh(self.mesh):
+            yield
+
+    def initializer(self) -> Callable[..., Variables]:
+        """A function from a seed to variables that are born sharded, alike on every mesh."""
+        initialise = functools.partial(self._initialise, mutable=("params", "frozen"))
+        jitted = jax.jit(initialise, out_shardings=shardings(self.variables))
+
+        def create(seed: int, draw: int = 0) -> Variables:
+            with self.in_force():
+                return jitted(np.uint32(seed), np.uint32(draw))
+
+        return create
+
+    def adopt(self, variables: Variables) -> Variables:
+        """Moves variables onto this mesh, whichever collection each weight is in by now."""
+        places = {
+            p: x.sharding for tree in self.variables.values() for p, x in flatten_dict(tree).items()
+        }
+        return {
+            name: unflatten_dict(
+                {p: jax.device_put(x, places[p]) for p, x in flatten_dict(tree).items()}
+            )
+            for name, tree in variables.items()
+        }
+
+    @functools.cached_property
+    def local_rows(self) -> list[int]:
+        """The rows of the global batch that this process's devices hold."""
+        weights = self.batch["weights"]
+        indices = weights.sharding.addressable_devices_indices_map(weights.shape).values()
+        return sorted({row for index in indices for row in range(weights.shape[0])[index[0]]})
+
+    def place(self, local_batch: Batch) -> Batch:
+        """Joins each process's `local_rows` into global arrays."""
+        return {
+            name: jax.make_array_from_process_local_data(x.sharding, local_batch[name], x.shape)
+            for name, x in self.batch.items()
+        }
+
+    def evaluator(self, measure: Callable[[Any, Batch], Any]) -> Callable[[Variables, Batch], Any]:
+        """Jits `measure(bound model, batch)`, to be called on local rows; all hosts get the result."""
+
+        @functools.partial(jax.jit, out_shardings=self.replicated)
+        def eval_step(variables: Variables, batch: Batch) -> Any:
+            return self.model.apply(variables, batch, method=measure)
+
+        def evaluate(variables: Variables, local_batch: Batch) -> Any:
+            batch = self.place(local_batch)
+            with self.in_force():
+                return eval_step(variables, batch)
+
+        return evaluate
+
+
+def shardings(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding, tree)

@@ -1,0 +1,45 @@
+"""What tests of whole runs share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[1]
+TINY = (
+    *("model.d_model=16", "model.num_layers=1", "model.num_heads=2", "data.seq_len=16"),
+    *("train.steps=6", "train.batch_size=8", "train.log_every=1", "checkpoint.every=2"),
+    *("eval.every=0", "eval.sample_tokens=0"),
+)
+
+
+def write_text(path, words=3000, seed=0):
+    """Text with some structure to learn."""
+    vocabulary = ["cat", "chases", "the", "mouse.\n", "frozen", "naïve", "注意"]
+    path.write_text(" ".join(np.random.default_rng(seed).choice(vocabulary, words)), "utf-8")
+    return path
+
+
+def start(*arguments, devices=1, **options):
+    """Starts `orthoattn ARGUMENTS` in a process of its own."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | options.pop("env", {})
+    command = [sys.executable, "-m", "orthoattn", *map(str, arguments)]
+    return subprocess.Popen(command, env=environment, **options)
+
+
+def finish(process, timeout=300):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def losses(workdir):
+    """The (step, loss) of each training row."""
+    rows = map(json.loads, (Path(workdir) / "metrics.jsonl").read_text().splitlines())
+    return [(row["step"], row["loss"]) for row in rows if "loss" in row]
