@@ -17,6 +17,8 @@ COMMANDS = {
     "prepare": "tokenize a corpus ahead of training",
     "compile": "see whether a run fits a TPU topology, without a TPU",
     "bench": "time attention, the train step and decoding",
+    "import-hf": "turn a GPT-2 checkpoint into a work folder",
+    "export": "write a run's weights or forward pass for other programs",
     "configs": "list the presets, or show one in full",
 }
 
@@ -24,7 +26,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> None:
     """Exits with 2 for a user's mistake, 1 for a failed run, and 128 + N after signal N."""
     argv = list(sys.argv[1:] if argv is None else argv)
-    listing = "".join(f"\n  {name:<10}{text}" for name, text in COMMANDS.items())
+    listing = "".join(f"\n  {name:<11}{text}" for name, text in COMMANDS.items())
     top = argparse.ArgumentParser(
         prog="orthoattn",
         description=f"commands:{listing}",
@@ -32,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of those above")
     name = top.parse_args(argv[:1] or ["--help"]).command
-    command = importlib.import_module(f"orthoattn.cli.{name}")
+    command = importlib.import_module(f"orthoattn.cli.{name.replace('-', '_')}")
     parser = argparse.ArgumentParser(
         f"orthoattn {name}", description=COMMANDS[name], allow_abbrev=False
     )
