@@ -21,7 +21,7 @@ _MAX_HEAD_SIZE = 128
 _CUDNN, _CUDNN_TO_PACK = 90100, 90600
 # cuDNN sees a batch of `rows x runs` sequences, each possibly of full length, and may size its
 # float32 workspace by that. The cap holds it to 4 GiB, and the offsets within int32.
-_MAX_RUNS, _MAX_PACKED_ELEMENTS = 32, 2**30
+_MIN_RUNS, _MAX_RUNS, _MAX_PACKED_ELEMENTS = 4, 32, 2**30
 
 
 def refusal(request: Request) -> str | None:
@@ -29,12 +29,36 @@ def refusal(request: Request) -> str | None:
 
 
 def attend(request: Request) -> Float[Array, "batch q_length heads size"]:
-    ids, kv_ids = request.q_segment_ids, request.kv_segment_ids
-    if ids is None or kv_ids is None:
+    # The binding differentiates only even lengths.
+    even = jax.tree.map(_pad_to_even, request)
+    if even.q_segment_ids is None or even.kv_segment_ids is None:
+        out = _attend_whole(even, kv_length=request.k.shape[1])
+    else:
+        out = _attend_segments(even, even.q_segment_ids, even.kv_segment_ids)
+    return out[:, : request.q.shape[1]]
+
+
+def _pad_to_even(x: Array) -> Array:
+    return jnp.pad(x, [(0, n % 2 if axis == 1 else 0) for axis, n in enumerate(x.shape)])
+
+
+def _attend_whole(request: Request, kv_length: int) -> Array:
+    q, k, v = request.q, request.k, request.v
+    if request.causal or kv_length == k.shape[1]:  # A causal mask hides an added key by itself.
         mask = binding.MaskType.CAUSAL if request.causal else binding.MaskType.NO_MASK
-        return binding.dot_product_attention(
-            request.q, request.k, request.v, scale=request.scale, mask_type=mask
-        )
+        return binding.dot_product_attention(q, k, v, scale=request.scale, mask_type=mask)
+    return binding.dot_product_attention(
+        q,
+        k,
+        v,
+        q_seqlen=jnp.full(len(q), q.shape[1], jnp.int32),
+        kv_seqlen=jnp.full(len(q), kv_length, jnp.int32),
+        scale=request.scale,
+        mask_type=binding.MaskType.PADDING,
+    )
+
+
+def _attend_segments(request: Request, ids: Array, kv_ids: Array) -> Array:
     starts, lengths, packable = _runs(ids, _max_runs(request))
 
     def packed(q: Array, k: Array, v: Array) -> Array:
@@ -81,7 +105,7 @@ def _runs(
 
 
 def _max_runs(request: Request) -> int:
-    return min(_MAX_RUNS, request.q.shape[1], _MAX_PACKED_ELEMENTS // request.q.size)
+    return min(_MAX_RUNS, _MAX_PACKED_ELEMENTS // request.q.size)
 
 
 def _request_refusal(request: Request) -> str | None:
@@ -96,11 +120,9 @@ def _request_refusal(request: Request) -> str | None:
         return f"it takes head sizes that are multiples of 8 up to {_MAX_HEAD_SIZE}, not {size}"
     if request.scale <= 0:
         return f"it takes a positive scale, not {request.scale}"
-    if min(q_length, kv_length) < 2:
-        return "it takes lengths of 2 or more"
     if q_length != kv_length and (request.causal or segmented):
         return f"it masks only equal lengths, not {q_length} and {kv_length}"
-    if segmented and _max_runs(request) < 2:
+    if segmented and _max_runs(request) < _MIN_RUNS:
         return f"q of shape {request.q.shape} is too large to pack"
     return None
 

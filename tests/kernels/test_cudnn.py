@@ -1,6 +1,7 @@
 """The cuDNN backend's translation of a request, with plain JAX standing in for cuDNN."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from orthoattn.kernels import ALiBi, T5Bias, cudnn, reference
 from orthoattn.kernels.request import Request
 
 MASKS = cudnn.binding.MaskType
-LENGTH = 40
+LENGTH = 41  # Odd, which the binding does not take.
 
 
 def make_request(ids=None, *, length=LENGTH, kv_length=None, size=8, dtype="float32", **fields):
@@ -57,11 +58,15 @@ def calls(monkeypatch):
     def stand_in(q, k, v, *, scale, mask_type, **packing):
         jax.debug.callback(lambda: made.append(mask_type))
         visible = jnp.ones((len(q), q.shape[1], k.shape[1]), bool)
-        if packing:
+        assert q.shape[1] % 2 == k.shape[1] % 2 == 0
+        if "q_offsets" in packing:
             assert q.shape == k.shape
             in_q = inside(packing["q_offsets"], packing["q_seqlen"], q.shape[1])
             in_kv = inside(packing["kv_offsets"], packing["kv_seqlen"], k.shape[1])
             visible = (in_q[:, :, None] & in_kv[:, None]).any(-1)
+        elif mask_type == MASKS.PADDING:
+            visible &= jnp.arange(q.shape[1])[:, None] < packing["q_seqlen"][:, None, None]
+            visible &= jnp.arange(k.shape[1]) < packing["kv_seqlen"][:, None, None]
         causal = mask_type in (MASKS.CAUSAL, MASKS.PADDING_CAUSAL)
         out = jax.nn.dot_product_attention(
             q, k, v, mask=visible[:, None], scale=scale, is_causal=causal
@@ -93,14 +98,14 @@ def test_a_call_without_segments_matches_the_reference(calls, causal, kv_length)
 @pytest.mark.parametrize("causal", [True, False])
 def test_cudnn_serves_contiguous_segments_and_xla_all_others(calls, causal):
     whole = [(1, LENGTH)]
-    documents = runs([(1, 9), (2, 1), (3, 20), (0, 10)], whole)
+    documents = runs([(1, 9), (2, 1), (3, 20), (0, 11)], whole)
     cases = [
         (True, documents, documents),
-        (True, *[runs([(0, 3), (7, 9), (0, 8), (-2, 15), (0, 5)], [(0, LENGTH)])] * 2),
-        (True, *[runs(whole, [(i, 1) for i in range(1, 32)] + [(32, 9)])] * 2),
-        (False, *[runs(whole, [(i, 1) for i in range(1, 33)] + [(33, 8)])] * 2),
-        (False, *[runs(whole, [(1, 10), (2, 10), (1, 20)])] * 2),
-        (False, *[runs(whole, [(1, 10), (0, 10), (1, 20)])] * 2),
+        (True, *[runs([(0, 3), (7, 9), (0, 8), (-2, 15), (0, 6)], [(0, LENGTH)])] * 2),
+        (True, *[runs(whole, [(i, 1) for i in range(1, 32)] + [(0, 10)])] * 2),
+        (False, *[runs(whole, [(i, 1) for i in range(1, 33)] + [(0, 9)])] * 2),
+        (False, *[runs(whole, [(1, 10), (2, 10), (1, 21)])] * 2),
+        (False, *[runs(whole, [(1, 10), (0, 10), (1, 21)])] * 2),
         (False, documents, documents[::-1]),
     ]
     for packed, ids, kv_ids in cases:
@@ -110,16 +115,19 @@ def test_cudnn_serves_contiguous_segments_and_xla_all_others(calls, causal):
         calls.clear()
 
 
-@pytest.mark.parametrize("segmented", [False, True])
-def test_the_real_binding_lowers_for_cuda_with_no_square_array(hopper, segmented):
-    ids = np.ones((2, 4096)) if segmented else None
-    request = make_request(ids, length=4096, dtype="bfloat16")
+@pytest.mark.parametrize(
+    ("segmented", "causal", "mask"),
+    [(False, True, "CAUSAL"), (False, False, "PADDING"), (True, True, "PADDING_CAUSAL")],
+)
+def test_the_real_binding_lowers_for_cuda_with_no_square_array(hopper, segmented, causal, mask):
+    ids = np.ones((2, 4095)) if segmented else None
+    request = make_request(ids, length=4095, dtype="bfloat16", causal=causal)
     assert cudnn.refusal(request) is None
     traced = jax.jit(lambda r: output_and_gradients(cudnn, r)).trace(request)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "fmhaSoftmaxBackward" in text
-    assert ("PADDING_CAUSAL" in text) == segmented
-    assert "4096x4096" not in text
+    assert rf"\22{mask}\22" in text
+    assert not re.search("409[56]x409[56]", text)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +139,6 @@ def test_the_real_binding_lowers_for_cuda_with_no_square_array(hopper, segmented
         ({"size": 12}, "not 12"),
         ({"size": 136}, "not 136"),
         ({"scale": 0.0}, "positive scale"),
-        ({"length": 1}, "2 or more"),
         ({"kv_length": 50}, "equal lengths"),
         ({"kv_length": 50, "causal": False, "ids": np.ones((2, LENGTH))}, "equal lengths"),
         ({"device_kind": "TPU v5 lite"}, "NVIDIA GPU"),
@@ -154,6 +161,12 @@ def test_older_hardware_and_libraries_refuse_only_segments(
     monkeypatch.setattr(cudnn.binding, check, answer)
     assert cudnn.refusal(make_request(dtype="bfloat16")) is None
     assert reason in cudnn.refusal(make_request(np.ones((2, LENGTH)), dtype="bfloat16"))
+
+
+def test_a_batch_too_large_to_pack_is_refused(hopper):
+    x = jax.ShapeDtypeStruct((64, 8192, 32, 128), jnp.bfloat16)
+    request = dataclasses.replace(make_request(np.ones((2, LENGTH))), q=x, k=x, v=x)
+    assert "too large to pack" in cudnn.refusal(request)
 
 
 def test_a_gpu_without_cudnn_is_told_what_to_install(monkeypatch):
