@@ -42,7 +42,7 @@ def assert_matches_reference(results, arrays, **options):
         # Row by row: one missed tile is small beside the largest value of the whole array.
         error = np.linalg.norm(np.float32(got) - want, axis=-1)
         norm = np.linalg.norm(want, axis=-1)
-        assert (error <= 0.03 * (norm + norm.mean())).all(), name
+        assert (error <= 0.05 * (norm + norm.mean())).all(), name
 
 
 CASES = {

@@ -149,7 +149,7 @@ def launch(
     def body(*refs: Ref) -> None:
         kernel(dict(zip(present, refs, strict=False)), *refs[len(present) :])
 
-    return plgpu.kernel(
+    call = plgpu.kernel(
         body,
         out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
         scratch_types=scratch,
@@ -161,7 +161,9 @@ def launch(
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(approx_math=True),
         interpret=plgpu.InterpretGPUParams() if interpret else None,
-    )(*present.values())
+    )
+    with jax.enable_x64(False):  # Indices are int32, whatever the caller's default.
+        return call(*present.values())
 
 
 def grid_position() -> tuple[Array, Array, Array]:
