@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from orthoattn.kernels.bias import PositionBias
+from orthoattn.kernels.cpu import unfused
 from orthoattn.kernels.request import Request
 
 _BLOCK = 128
@@ -114,6 +115,12 @@ def _dot(formula: str, x: Array, y: Array) -> Array:
     )
 
 
+def _column_sums(x: Array, weights: Array) -> Float[Array, "heads size keys"]:
+    """Transposes the small operand by hand: on a CPU, XLA's way is half as fast."""
+    columns = jax.lax.optimization_barrier(x.swapaxes(1, 2))
+    return _dot("hdq,hqk->hdk", columns, weights.astype(x.dtype))
+
+
 def _over_blocks(plan: _Plan, rows: slice, step: Callable, carry: Any) -> tuple[Any, Any]:
     """Scans `step(carry, start)` over a band, and joins its outputs along the length."""
     if rows.stop - rows.start == plan.block:
@@ -142,6 +149,7 @@ def _forward(plan: _Plan, heads: _Heads) -> tuple[Array, Array]:
 
 
 def _backward(plan: _Plan, heads: _Heads, out: Array, log_total: Array, d_out: Array) -> _Heads:
+    """The gradients; those of the keys and values come transposed."""
     mean_d_weights = jnp.sum(out.astype(jnp.float32) * d_out, -1, keepdims=True)
 
     def block(band: _Heads, sums: Any, start: Any) -> tuple[Any, Array]:
@@ -155,13 +163,13 @@ def _backward(plan: _Plan, heads: _Heads, out: Array, log_total: Array, d_out: A
             (d_bias,) = jax.vjp(lambda b: b.at(distance).astype(jnp.float32), band.bias)[1](
                 d_logits
             )
-        terms = _dot("hqk,hqd->hkd", d_logits, q), _dot("hqk,hqd->hkd", weights, d_rows), d_bias
+        terms = _column_sums(q, d_logits), _column_sums(d_rows, weights), d_bias
         return jax.tree.map(jnp.add, sums, terms), _dot("hqk,hkd->hqd", d_logits, band.k)
 
     d_q, d_bias = [], jax.tree.map(jnp.zeros_like, heads.bias)
-    d_k = d_v = jnp.zeros((len(heads.k), 0, heads.k.shape[2]), jnp.float32)
+    d_k = d_v = jnp.zeros((len(heads.k), heads.k.shape[2], 0), jnp.float32)
     for rows, band in plan.bands(heads):
-        new_keys = (0, 0), (0, band.k.shape[1] - d_k.shape[1]), (0, 0)
+        new_keys = (0, 0), (0, 0), (0, band.k.shape[1] - d_k.shape[2])
         sums = jnp.pad(d_k, new_keys), jnp.pad(d_v, new_keys), d_bias
         (d_k, d_v, d_bias), d_rows = _over_blocks(plan, rows, functools.partial(block, band), sums)
         d_q.append(d_rows)
@@ -182,8 +190,14 @@ def _attend_and_save(plan: _Plan, groups: _Heads) -> tuple[Array, tuple[_Heads, 
     return out, (groups, out, log_total)
 
 
+@unfused
+def _transposed(x: Array) -> Array:
+    return x.mT
+
+
 def _pull_back(plan: _Plan, saved: tuple[_Heads, Array, Array], d_out: Array) -> tuple[_Heads]:
-    return (jax.lax.map(lambda group: _backward(plan, *group), (*saved, d_out)),)
+    d = jax.lax.map(lambda group: _backward(plan, *group), (*saved, d_out))
+    return (d._replace(k=_transposed(d.k), v=_transposed(d.v)),)
 
 
 _attend_groups.defvjp(_attend_and_save, _pull_back)

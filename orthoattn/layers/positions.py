@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 from orthoattn import kernels
 from orthoattn.errors import require
 from orthoattn.kernels.bias import PositionBias
+from orthoattn.kernels.cpu import unfused
 from orthoattn.layers.attention_config import AttentionConfig
 from orthoattn.layers.context import Context
 from orthoattn.layers.weights import constant, normal, weight
@@ -101,10 +102,14 @@ class RoPE(Position):
 
     def rotate(self, x: Heads, positions: Int[Array, "#batch length"]) -> Heads:
         angles = _angles(positions, x.shape[-1] // 2)[:, :, None]
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        first, second = jnp.split(x, 2, axis=-1)
-        turned = [first * cos - second * sin, second * cos + first * sin]
-        return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+        return _turn(x, jnp.cos(angles), jnp.sin(angles))
+
+
+@unfused
+def _turn(x: Heads, cos: Array, sin: Array) -> Heads:
+    first, second = jnp.split(x, 2, axis=-1)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
 class ALiBi(Position):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from orthoattn.errors import require
+from orthoattn.kernels.cpu import matmul
 from orthoattn.layers.attention_config import AttentionConfig
 from orthoattn.layers.weights import weight
 from orthoattn.maths import orthogonal
@@ -66,7 +67,7 @@ class Orthogonal(Projection):
             return jnp.hstack([self.sample(key, width, self.config.head_size) for key in keys])
 
         shape = width, self.features
-        return x @ weight(self, "kernel", init, shape, ("embed", "heads"), dtype=x.dtype)
+        return matmul(x, weight(self, "kernel", init, shape, ("embed", "heads"), dtype=x.dtype))
 
 
 class Learned(Orthogonal):

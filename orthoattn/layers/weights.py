@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from orthoattn.errors import require
+from orthoattn.kernels.cpu import matmul
 from orthoattn.sharding import Axes, constrain
 
 Initializer = Callable[[PRNGKeyArray, tuple[int, ...]], Any]
@@ -96,7 +97,7 @@ class Linear(nn.Module):
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
         init = normal(self.gain * x.shape[-1] ** -0.5)
         shape = x.shape[-1], self.features
-        y = x @ weight(self, "kernel", init, shape, self.axes, dtype=x.dtype)
+        y = matmul(x, weight(self, "kernel", init, shape, self.axes, dtype=x.dtype))
         if self.use_bias:
             y += weight(self, "bias", constant(0), shape[1:], dtype=x.dtype)
         return y

@@ -10,6 +10,7 @@ import jax
 
 from orthoattn import sharding
 from orthoattn.errors import RunError
+from orthoattn.kernels import cpu
 from orthoattn.models.closed_form import ClosedForm
 from orthoattn.runs import hosts, lock
 from orthoattn.runs.checkpoints import Checkpoints
@@ -36,6 +37,7 @@ def train(config: Config | str | os.PathLike[str], workdir: str | os.PathLike[st
       RunError: The loss became non-finite, a write failed, or a signal asked to stop.
     """
     config, folder = load_config(config), WorkFolder(workdir)
+    cpu.keep_freed_memory()
     hosts.join(config.distributed)
     config.check_mesh(jax.device_count())
     if config.compilation_cache is not None:

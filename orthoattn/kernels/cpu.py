@@ -1,0 +1,84 @@
+"""What a single CPU device needs to run at its matrix-product rate. Elsewhere it changes nothing."""
+
+import ctypes
+import functools
+import platform
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jaxtyping import Array, Float
+
+from orthoattn import sharding
+
+F = TypeVar("F", bound=Callable[..., Any])
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Stops glibc from handing a step's buffers back to the system, to fault them in again.
+
+    It holds for the whole process, and works best before JAX starts its threads.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_ARENA_MAX, 1)  # The other arenas map anything over 64 MB all the same.
+
+
+def _on_one_cpu(x: Array) -> bool:
+    return sharding.current_mesh(x).size <= 1 and sharding.device_kind(x) == "cpu"
+
+
+def unfused(function: F) -> F:
+    """Keeps XLA from fusing a function with its neighbours.
+
+    On a CPU, a transpose that is fused with arithmetic is five times slower than the two apart.
+    """
+    jitted = jax.jit(function)
+
+    @functools.wraps(function)
+    def call(x: Array, *others: Any) -> Any:
+        if not _on_one_cpu(x):
+            return function(x, *others)
+        with set_xla_metadata(inlineable="false"):
+            return jitted(x, *others)
+
+    return cast(F, call)
+
+
+def matmul(x: Float[Array, "... inputs"], w: Float[Array, "inputs outputs"]) -> Array:
+    """`x @ w`. XLA's own weight gradient takes a path that is half as fast on a CPU."""
+    if not _on_one_cpu(x):
+        return x @ w
+    return _matmul(x.reshape(-1, x.shape[-1]), w).reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _matmul(x: Array, w: Array) -> Array:
+    return x @ w
+
+
+def _multiply_and_save(x: Any, w: Any) -> tuple[Array, tuple[Array | None, Array]]:
+    return x.value @ w.value, (x.value if w.perturbed else None, w.value)
+
+
+def _pull_back(saved: tuple[Array | None, Array], d_out: Any) -> tuple[Array | None, Array | None]:
+    x, w = saved
+    if isinstance(d_out, jax.custom_derivatives.SymbolicZero):
+        return None, None
+    return d_out @ w.T, None if x is None else _outer_sum(x, d_out)
+
+
+_matmul.defvjp(_multiply_and_save, _pull_back, symbolic_zeros=True)
+
+
+@unfused
+def _outer_sum(x: Array, y: Array) -> Array:
+    """`xᵀ y`, with the narrower one really transposed: the fast library takes no other form."""
+    if x.shape[1] <= y.shape[1]:
+        return jax.lax.optimization_barrier(x.T) @ y
+    return jax.lax.optimization_barrier(jax.lax.optimization_barrier(y.T) @ x).T
