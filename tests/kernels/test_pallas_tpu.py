@@ -2,17 +2,22 @@
 
 import dataclasses
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 from orthoattn.kernels import ALiBi, T5Bias, attention, pallas_tpu, reference
 from orthoattn.kernels.pallas_tpu import BlockSizes, Tiling
 from orthoattn.kernels.pallas_tpu.backend import make_plan
 from orthoattn.kernels.pallas_tpu.logits import band_offsets
 from orthoattn.kernels.request import Request
+
+# The interpreter's callbacks wait for copies on XLA's thread pool: one thread alone deadlocks.
+os.environ.setdefault("PJRT_NPROC", "4")
 
 ONE_TILE = BlockSizes(block=128)
 TILED = BlockSizes(block=256, forward=Tiling(128, 256, lead=1), backward=Tiling(256, 128))
@@ -109,6 +114,26 @@ def test_many_blocks_match_the_reference(sizes, q_length, kv_length, options):
 
 def test_the_running_maximum_carries_logits_in_the_hundreds_across_blocks():
     assert_matches_reference(make_request(256, 256, scale=20.0), ONE_TILE, tolerance=3e-4)
+
+
+@pytest.mark.slow
+def test_gradients_pass_through_vmap_scan_and_checkpoint(monkeypatch):
+    # `checkpoint` refuses the TPU interpreter's callbacks; Pallas's generic interpreter has none.
+    monkeypatch.setattr(pltpu, "InterpretParams", lambda: True)
+
+    def gradient(**options):
+        @jax.checkpoint
+        def layer(x, _):
+            return attention(x, x, x, causal=True, **options), None
+
+        def loss(x):
+            return jnp.square(jax.lax.scan(layer, x, length=2)[0]).sum()
+
+        x = np.random.default_rng(0).normal(size=(2, 1, 23, 2, 8)).astype(np.float32)
+        return jax.jit(jax.vmap(jax.grad(loss)))(x)
+
+    expected = gradient(backend="reference")
+    np.testing.assert_allclose(gradient(backend="pallas_tpu", interpret=True), expected, atol=1e-4)
 
 
 def test_blocks_of_other_segments_are_not_computed():

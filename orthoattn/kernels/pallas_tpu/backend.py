@@ -30,12 +30,11 @@ def refusal(request: Request) -> str | None:
         return f"it takes float32 or bfloat16, not {q.dtype}"
     if q.shape[-1] > _MAX_HEAD_SIZE:
         return f"it takes head sizes up to {_MAX_HEAD_SIZE}, not {q.shape[-1]}"
-    bias = request.bias
-    if isinstance(bias, T5Bias):
-        if len(band_offsets(bias, q.shape[1], k.shape[1])) > _MAX_BAND_SQUARES:
-            return f"it takes a T5 max_distance up to 2048, not {bias.max_distance}"
+    bias, lengths = request.bias, (q.shape[1], k.shape[1])
+    if isinstance(bias, T5Bias) and len(band_offsets(bias, *lengths)) > _MAX_BAND_SQUARES:
+        return f"it takes a T5 max_distance up to 2048, not {bias.max_distance}"
     if len(make_plan(request).steps[0]) > _MAX_STEPS:
-        return f"lengths {q.shape[1]} and {k.shape[1]} need over {_MAX_STEPS} blocks a head"
+        return f"lengths {lengths} need over {_MAX_STEPS} blocks a head"
     return None
 
 

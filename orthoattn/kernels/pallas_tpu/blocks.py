@@ -11,7 +11,8 @@ MIB = 2**20
 # The chips that have 128 MiB of vector memory a core, and those that have 16. The rest have 64.
 _LARGE_VMEM = ("TPU v5 lite", "TPU v5e", "TPU v6 lite", "TPU v6e")
 _SMALL_VMEM = ("TPU v2", "TPU v3", "TPU v4")
-_NARROW_MXU = (*_SMALL_VMEM, "TPU v5")
+# The chips whose matrix units are 128 wide. Later ones have 256.
+_NARROW_UNITS = (*_SMALL_VMEM, "TPU v5")
 
 
 class Tiling(NamedTuple):
@@ -38,8 +39,8 @@ class BlockSizes:
     """
 
     block: int = 1024
-    forward: Tiling = Tiling(128, 128, lead=8)
-    backward: Tiling = Tiling(128, 1024, lead=1)
+    forward: Tiling = Tiling(128, 128, lead=8)  # noqa: RUF009 (a tuple)
+    backward: Tiling = Tiling(128, 1024, lead=1)  # noqa: RUF009
     span: int = 16384
     vmem_bytes: int = 64 * MIB
 
@@ -62,7 +63,9 @@ class BlockSizes:
         # dK and dV each have a float32 sum and two output buffers, in at most half of the memory.
         key_bytes = 2 * round_up(head_size, LANES) * (4 + 2 * itemsize)
         span = max(vmem_bytes // 2 // key_bytes // block, 1) * block
-        return cls(block=block, span=span, vmem_bytes=vmem_bytes)
+        if device_kind.startswith(_NARROW_UNITS):
+            return cls(block, span=span, vmem_bytes=vmem_bytes)
+        return cls(block, Tiling(256, 256, lead=4), Tiling(256, 256, lead=2), span, vmem_bytes)
 
     def fit(self, q_length: int, kv_length: int) -> tuple[int, int]:
         """The queries and keys of a block, evened out so that little padding is needed.

@@ -14,6 +14,9 @@ from orthoattn.kernels.pallas_tpu.blocks import Tiling
 from orthoattn.kernels.pallas_tpu.logits import Block, Modifiers
 from orthoattn.kernels.pallas_tpu.plan import Plan
 
+# Chips with two cores split the first two axes; the kernels sum along the last two.
+_SEMANTICS = (pltpu.PARALLEL, pltpu.PARALLEL, pltpu.ARBITRARY, pltpu.ARBITRARY)
+
 
 class Tables(NamedTuple):
     """What the kernels keep in scalar memory."""
@@ -86,7 +89,8 @@ class Grid:
                 scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in scratch],
             ),
             compiler_params=pltpu.CompilerParams(
-                dimension_semantics=("parallel", "parallel", "arbitrary", "arbitrary"),
+                # The interpreter cannot match these to a grid that `vmap` has extended.
+                dimension_semantics=None if plan.interpret else _SEMANTICS,
                 vmem_limit_bytes=plan.sizes.vmem_bytes,
             ),
             cost_estimate=pl.CostEstimate(
