@@ -89,11 +89,6 @@ class DataConfig:
         require(self.tokenizer, "data.tokenizer is empty")
         if self.vocab_size is None:
             return
-        require(
-            self.tokenizer != "bytes" or self.vocab_size == 256,
-            f"data.vocab_size={self.vocab_size} contradicts data.tokenizer=bytes, which has 256 "
-            "tokens; set data.tokenizer=bpe or data.vocab_size=null",
-        )
         smallest = _SMALLEST_VOCAB.get(self.tokenizer, 1)
         require(
             self.vocab_size >= smallest,

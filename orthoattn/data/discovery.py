@@ -13,7 +13,7 @@ from orthoattn.errors import require
 logger = logging.getLogger(__name__)
 
 SPLITS = ("train", "valid", "test")
-_SPLIT_WORDS = {
+SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["valid", "validation", "val", "dev"], "valid"),
     **dict.fromkeys(["test", "testing"], "test"),
@@ -29,12 +29,12 @@ def find_splits(pattern: str, whole_as: str | None = None) -> dict[str, list[epa
         pattern: A file, a folder or a glob.
         whole_as: The only split to return. It takes every file, unless some are named for it.
     """
-    root, files = _find_files(pattern)
+    root, files = find_files(pattern)
     if len(files) == 1:
         return {whole_as or "train": files}
     named: dict[str | None, list[epath.Path]] = {}
     for file in files:
-        named.setdefault(_split_of(file.parts[len(root.parts) :]), []).append(file)
+        named.setdefault(split_of(file.parts[len(root.parts) :]), []).append(file)
     if whole_as:
         return {whole_as: named.get(whole_as, files)}
     others = named.pop(None, [])
@@ -43,8 +43,8 @@ def find_splits(pattern: str, whole_as: str | None = None) -> dict[str, list[epa
             "%s: training on the files named train (%s), and leaving out those named for no "
             "split (%s)",
             pattern,
-            _some_names(named["train"]),
-            _some_names(others),
+            some_names(named["train"]),
+            some_names(others),
         )
     elif others:
         named["train"] = others
@@ -56,7 +56,7 @@ def plain_name(path: epath.PathLike) -> str:
     return str(path).lower().removesuffix(".gz")
 
 
-def _find_files(pattern: str) -> tuple[epath.Path, list[epath.Path]]:
+def find_files(pattern: str) -> tuple[epath.Path, list[epath.Path]]:
     """The folder that names are relative to, and the files."""
     path = as_path(pattern)
     # A name that exists is no glob, whatever brackets it holds.
@@ -106,7 +106,7 @@ def _visible(folder: epath.Path) -> list[epath.Path]:
         raise unreadable(folder, error) from error
 
 
-def _split_of(parts: tuple[str, ...]) -> str | None:
+def split_of(parts: tuple[str, ...]) -> str | None:
     """The split that ends a dotted part of the file's name, or else of a folder's.
 
     `wiki.train.tokens` and `c4-train-00001-of-01024` are named so; `train_robbery.txt` is not.
@@ -114,11 +114,12 @@ def _split_of(parts: tuple[str, ...]) -> str | None:
     for name in reversed(parts):
         for dotted in reversed(name.lower().split(".")):
             words = [w for w in re.findall(r"[^\W\d_]+", dotted) if w not in _FILLER_WORDS]
-            if words and words[-1] in _SPLIT_WORDS:
-                return _SPLIT_WORDS[words[-1]]
+            if words and words[-1] in SPLIT_WORDS:
+                return SPLIT_WORDS[words[-1]]
     return None
 
 
-def _some_names(files: list[epath.Path]) -> str:
+def some_names(files: list[epath.Path]) -> str:
+    """The first few names, for a message."""
     names = ", ".join(file.name for file in files[:3])
     return names if len(files) <= 3 else f"{names} and {len(files) - 3:,} more"

@@ -2,28 +2,27 @@
 
 import itertools
 import logging
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from etils import epath
 
 from orthoattn.data import cache, store
-from orthoattn.data.config import BPE_VOCAB_SIZE, PYDOC, DataConfig
+from orthoattn.data.config import PYDOC, DataConfig
 from orthoattn.data.corpus import Corpus
 from orthoattn.data.discovery import SPLITS
 from orthoattn.data.files import absolute, as_path, exists, is_remote
 from orthoattn.data.pieces import Piece, in_pieces
-from orthoattn.data.progress import progress
+from orthoattn.data.progress import counted, progress
 from orthoattn.data.store import Dataset
 from orthoattn.data.text import Text
-from orthoattn.data.tokenizers import Bpe, Bytes, Tokenizer, Words, base, load_tokenizer
+from orthoattn.data.tokenizers import Tokenizer, load_tokenizer
+from orthoattn.data.vocabulary import KINDS, learnt_tokenizer, named_tokenizer, worker_count
 from orthoattn.errors import require, suggestion
 
 logger = logging.getLogger(__name__)
 
 _DEFAULTS = DataConfig()
-_KINDS = ("bytes", "bpe", "words")
 _READING_OPTIONS = ("documents", "text_field", "valid_fraction")
 
 
@@ -42,8 +41,8 @@ def prepare(
         whole_as is None or whole_as in SPLITS,
         f"there is no split {whole_as!r}; {suggestion(str(whole_as), SPLITS)}",
     )
-    if tokenizer is None and config.tokenizer not in _KINDS:
-        tokenizer = _load_named_tokenizer(config)
+    if tokenizer is None and config.tokenizer not in KINDS:
+        tokenizer = named_tokenizer(config)
     sources = [_open(path, config, whole_as) for path in config.paths]
     texts = [source for source in sources if isinstance(source, Text)]
     prepared = [source for source in sources if isinstance(source, Dataset)]
@@ -96,21 +95,6 @@ def _warn_of_unused_options(config: DataConfig, texts: Sequence[Text]) -> None:
         logger.warning("data.valid_fraction has no effect: files are named as the valid split")
 
 
-def _load_named_tokenizer(config: DataConfig) -> Tokenizer:
-    require(
-        exists(as_path(config.tokenizer)),
-        f"data.tokenizer={config.tokenizer} is neither a path that exists nor a kind of "
-        f"tokenizer; {suggestion(config.tokenizer, _KINDS)}",
-    )
-    tokenizer = load_tokenizer(config.tokenizer)
-    require(
-        config.vocab_size in (None, tokenizer.vocab_size),
-        f"data.vocab_size={config.vocab_size} contradicts data.tokenizer={config.tokenizer}, "
-        f"which has {tokenizer.vocab_size} tokens; set data.vocab_size=null",
-    )
-    return tokenizer
-
-
 def _adopt(dataset: Dataset, config: DataConfig) -> Tokenizer:
     """A prepared dataset's tokenizer, unless the config asks for something else."""
     tokenizer = load_tokenizer(dataset.folder)
@@ -131,33 +115,9 @@ def _adopt(dataset: Dataset, config: DataConfig) -> Tokenizer:
 
 
 def _make_tokenizer(texts: Sequence[Text], config: DataConfig) -> Tokenizer:
-    kind = config.tokenizer
-    if kind == "bytes":
-        return Bytes()
-    vocab_size = config.vocab_size or (BPE_VOCAB_SIZE if kind == "bpe" else None)
+    blocks = (block for text in texts for block in text.train_blocks())
     size = sum(round(text.sizes.get("train", 0) * (1 - text.held_out)) for text in texts)
-    require(size, f"data.tokenizer={kind} learns from the train split, but data.path has none")
-    key = cache.digest(kind, vocab_size, [text.train_fingerprint for text in texts])
-    folder = cache.cache_root(config.cache_dir) / "tokenizers" / key
-
-    def train() -> None:
-        with progress(f"Training the {kind} tokenizer", size, exact=False) as advance:
-            blocks = _counted((b for text in texts for b in text.train_blocks()), advance)
-            pieces = itertools.chain.from_iterable(in_pieces(blocks))
-            if kind == "bpe":
-                Bpe.train(pieces, vocab_size or BPE_VOCAB_SIZE, size).save(folder)
-            else:
-                Words.train(pieces, vocab_size).save(folder)
-
-    cache.ensure(folder, folder / base.FOLDER / base.DESCRIPTION, train)
-    tokenizer = load_tokenizer(folder)
-    if kind == "bpe" and tokenizer.vocab_size != vocab_size:
-        logger.warning(
-            "The training text is too small for data.vocab_size=%d; the tokenizer has %d tokens",
-            vocab_size,
-            tokenizer.vocab_size,
-        )
-    return tokenizer
+    return learnt_tokenizer(config, blocks, size, [text.train_fingerprint for text in texts])
 
 
 def _cached(text: Text, tokenizer: Tokenizer, config: DataConfig) -> Dataset:
@@ -169,13 +129,13 @@ def _cached(text: Text, tokenizer: Tokenizer, config: DataConfig) -> Dataset:
 
 def _build(folder: epath.Path, text: Text, tokenizer: Tokenizer, config: DataConfig) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    workers = config.workers or _available_cores()
+    workers = worker_count(config)
     dtype, size = store.token_dtype(tokenizer.vocab_size), sum(text.sizes.values())
     splits = {}
     with progress("Tokenizing", size) as advance:
         for split, labelled in itertools.groupby(text.blocks(), key=lambda pair: pair[0]):
             writer = store.SplitWriter(folder, split, dtype, size)
-            for pieces in in_pieces(_counted((block for _, block in labelled), advance)):
+            for pieces in in_pieces(counted((block for _, block in labelled), advance)):
                 writer.write(
                     _token_stream(pieces, tokenizer, dtype, workers),
                     documents=sum(not piece.before for piece in pieces),
@@ -202,13 +162,3 @@ def _token_stream(
             parts.append(separator)
         parts.append(np.asarray(ids, dtype))
     return np.concatenate(parts)
-
-
-def _counted(blocks: Iterable[bytes], advance: Callable[[int], object]) -> Iterator[bytes]:
-    for block in blocks:
-        yield block
-        advance(len(block))
-
-
-def _available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

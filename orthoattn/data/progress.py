@@ -1,7 +1,7 @@
 """A progress bar on stderr, for work large enough to need one."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 _QUIET_BYTES = 2**21
 
@@ -27,3 +27,10 @@ def progress(
     with bars.Progress(*columns, console=stderr, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=size if exact else None)
         yield lambda done: bar.advance(task, done)
+
+
+def counted(blocks: Iterable[bytes], advance: Callable[[int], object]) -> Iterator[bytes]:
+    """Passes blocks on, and reports the size of each once it has been dealt with."""
+    for block in blocks:
+        yield block
+        advance(len(block))

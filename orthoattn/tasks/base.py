@@ -1,6 +1,8 @@
 """What the train loop needs to know of a task and of its data."""
 
 import abc
+import dataclasses
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -8,9 +10,16 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from orthoattn.data import Tokenizer
+from orthoattn.data.config import BPE_VOCAB_SIZE, PYDOC
 from orthoattn.errors import require
 from orthoattn.models.config import NETWORKS
 from orthoattn.tasks.config import Setup
+
+_log = logging.getLogger(__name__)
+
+TOKEN_KEYS = ("data.tokenizer", "data.vocab_size", "data.seq_len")
+# These mean the same to every task, or change no result.
+_COMMON_KEYS = ("eval.every", "eval.max_batches", "data.cache_dir", "data.workers")
 
 Batch = dict[str, Any]  # Arrays with one row an example. "weights" holds each target's weight.
 Schema = dict[str, Any]  # What the network must know of the data, as JSON: a vocabulary size, say.
@@ -39,6 +48,9 @@ class Task(abc.ABC):
     """Is built without data, so that a run can be loaded or compiled where there is none."""
 
     networks: ClassVar[tuple[str, ...]]
+    # The keys, or whole sections, that it reads beside `model`. By default, nothing is reported.
+    keys: ClassVar[tuple[str, ...] | None] = None
+    reading_keys: ClassVar[tuple[str, ...]] = ()  # What evaluation may change, to read other files.
     model: nn.Module
 
     def __init__(self, setup: Setup, schema: Schema) -> None:
@@ -53,6 +65,22 @@ class Task(abc.ABC):
             or NETWORKS[network].__module__.partition(".")[0] != "orthoattn",
             f"task={setup.task} needs model.network={' or '.join(cls.networks)}, not {network}",
         )
+
+    @classmethod
+    def report_unused(cls, setup: Setup) -> None:
+        """Warns of settings that were changed although this task does not read them."""
+        if cls.keys is None:
+            return
+        read = {"task", "model", *_COMMON_KEYS, *cls.keys}
+        unused = []
+        for name in (section.name for section in dataclasses.fields(Setup)):
+            section = getattr(setup, name)
+            for field in () if name in read else dataclasses.fields(section):
+                key = f"{name}.{field.name}"
+                if key not in read and getattr(section, field.name) != field.default:
+                    unused.append(key)
+        if unused:
+            _log.warning("task=%s does not use %s", setup.task, ", ".join(unused))
 
     @classmethod
     @abc.abstractmethod
@@ -89,4 +117,26 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def summarise(self, measures: list[Any], dataset: Any, split: str) -> dict[str, Any]:
-        """The metrics, "loss" among them, of all of a split's batches or of the first few."""
+        """The metrics of all of a split's batches, or of the first few.
+
+        "loss" is among them unless the split has no labels. "predictions", if present, is a list
+        with a JSON object for each example, in the order of the files.
+        """
+
+
+def vocab_size(setup: Setup, dataset: Dataset | None) -> int:
+    """That of the dataset's tokenizer or, without one, what the settings lead one to assume."""
+    if dataset is not None and dataset.tokenizer is not None:
+        return dataset.tokenizer.vocab_size
+    data = setup.data
+    size = data.vocab_size or {"bytes": 256, "bpe": BPE_VOCAB_SIZE}.get(data.tokenizer, 0)
+    require(size, f"set data.vocab_size: data.tokenizer={data.tokenizer} does not tell it")
+    return size
+
+
+def only_path(setup: Setup) -> str:
+    """`data.path`, for a task that cannot mix corpora."""
+    path, *others = setup.data.paths
+    require(not others, f"data.path must be one file, folder or glob for task={setup.task}")
+    require(path != PYDOC, f"data.path must be set: task={setup.task} has no built-in data")
+    return path

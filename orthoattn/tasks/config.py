@@ -3,7 +3,7 @@
 import dataclasses
 
 from orthoattn.data import DataConfig
-from orthoattn.errors import require
+from orthoattn.errors import require, require_positive
 from orthoattn.models import ModelConfig
 
 
@@ -13,11 +13,32 @@ class EvalConfig:
     max_batches: int | None = 32
     stride: int | None = None
     sample_tokens: int = 0
+    beams: int = 4
+    length_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         for name, least in (("every", 0), ("max_batches", 1), ("stride", 1), ("sample_tokens", 0)):
             value = getattr(self, name)
             require(value is None or value >= least, f"eval.{name} must be at least {least}")
+        require_positive("eval", self, "beams")
+        require(self.length_penalty >= 0, "eval.length_penalty cannot be negative")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TranslationConfig:
+    """The languages are the endings of the files' names, or the fields of a TFDS dataset."""
+
+    source: str = "en"
+    target: str = "de"
+    label_smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        require(self.source and self.target, "translation.source and .target cannot be empty")
+        require(
+            self.source.lower() != self.target.lower(),
+            f"translation.target must differ from translation.source, but both are {self.source}",
+        )
+        require(0 <= self.label_smoothing < 1, "translation.label_smoothing must lie in [0, 1)")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,3 +49,4 @@ class Setup:
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
+    translation: TranslationConfig = dataclasses.field(default_factory=TranslationConfig)

@@ -9,15 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from orthoattn.data import Corpus, Tokenizer, prepare
-from orthoattn.data.config import BPE_VOCAB_SIZE
-from orthoattn.errors import require
 from orthoattn.models.losses import next_token_loss
-from orthoattn.tasks.base import Batch, Schema, Task
+from orthoattn.tasks.base import Batch, Schema, Task, vocab_size
 from orthoattn.tasks.config import Setup
 
 
 class LanguageModel(Task):
     networks = ("decoder", "lstm")
+    keys = ("data", "eval.stride", "eval.sample_tokens")
 
     def __init__(self, setup: Setup, schema: Schema) -> None:
         super().__init__(setup, schema)
@@ -27,16 +26,12 @@ class LanguageModel(Task):
     def open(
         cls, setup: Setup, tokenizer: Tokenizer | None = None, whole_as: str | None = None
     ) -> Corpus:
+        cls.report_unused(setup)
         return prepare(setup.data, tokenizer=tokenizer, whole_as=whole_as)
 
     @classmethod
     def schema_of(cls, setup: Setup, dataset: Corpus | None) -> Schema:
-        data = setup.data
-        if dataset is not None:
-            return {"vocab_size": dataset.tokenizer.vocab_size}
-        size = data.vocab_size or {"bytes": 256, "bpe": BPE_VOCAB_SIZE}.get(data.tokenizer)
-        require(size, f"set data.vocab_size: data.tokenizer={data.tokenizer} does not tell it")
-        return {"vocab_size": size}
+        return {"vocab_size": vocab_size(setup, dataset)}
 
     def batch_shapes(self, batch_size: int) -> Batch:
         shape = batch_size, self.setup.data.seq_len

@@ -1,0 +1,120 @@
+"""Splits that are held in memory, and their batches."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from orthoattn.data import cache
+from orthoattn.data.batches import Batch
+from orthoattn.data.tokenizers import Tokenizer
+from orthoattn.errors import require
+
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+
+    def take(self, indices: np.ndarray) -> Batch:
+        """The batch of these rows, of which there may be none."""
+
+
+R = TypeVar("R", bound=Rows)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Examples(Generic[R]):
+    """A dataset of examples.
+
+    Attributes:
+        path: Where they came from, for messages.
+        splits: One row for each example, in the order of the files.
+        fingerprint: A hash of the content.
+        tokenizer: What made the tokens, if there are any.
+        training: The rows to train on, where they are not those of the train split.
+    """
+
+    path: str
+    splits: Mapping[str, R]
+    fingerprint: str
+    tokenizer: Tokenizer | None = None
+    training: Rows | None = None
+
+    def split(self, name: str) -> R:
+        require(
+            name in self.splits,
+            f"data.path ({self.path}) has no {name} split, only {' and '.join(self.splits)}",
+        )
+        return self.splits[name]
+
+    def train_batches(
+        self, *, batch_size: int, seed: int, start_step: int = 0, rows: Sequence[int] | None = None
+    ) -> Generator[Batch, None, None]:
+        """Endless batches that depend on the seed and step alone, with each row once an epoch."""
+        source = self.training or self.split("train")
+        size = len(source)
+        order = functools.lru_cache(2)(lambda epoch: shuffled(size, seed, epoch))
+
+        def batch(step: int) -> Batch:
+            wanted = range(batch_size) if rows is None else rows
+            places = (divmod(step * batch_size + int(row), size) for row in wanted)
+            return source.take(np.array([order(epoch)[place] for epoch, place in places], int))
+
+        return (batch(step) for step in itertools.count(start_step))
+
+    def eval_batches(
+        self, split: str, *, batch_size: int, rows: Sequence[int] | None = None
+    ) -> Iterator[Batch]:
+        """Each example once and in order. Rows of zeros, which have no weight, fill the end."""
+        source = self.split(split)
+        offsets = np.arange(batch_size) if rows is None else np.asarray(rows, int)
+        for first in range(0, len(source), batch_size):
+            real = first + offsets < len(source)
+            batch = {}
+            for name, x in source.take(first + offsets[real]).items():
+                batch[name] = np.zeros((len(offsets), *x.shape[1:]), x.dtype)
+                batch[name][real] = x
+            yield batch
+
+
+@dataclasses.dataclass(frozen=True)
+class Ragged:
+    """Sequences of different lengths, one after another in `values`."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, lengths: Sequence[int] | np.ndarray) -> "Ragged":
+        return cls(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.values[self.offsets[index] : self.offsets[index + 1]]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+
+def shuffled(size: int, *seeds: int) -> np.ndarray:
+    """A permutation. It sorts SplitMix64 hashes, which no release of NumPy can change."""
+    start = np.uint64(int(cache.digest(*map(int, seeds))[:16], 16))
+    x = start + np.arange(size, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    return np.argsort(x ^ (x >> np.uint64(31)))
+
+
+def hash_arrays(*arrays: np.ndarray) -> str:
+    """A hash of the shapes and values."""
+    sha256 = hashlib.sha256()
+    for array in arrays:
+        sha256.update(repr(array.shape).encode())
+        sha256.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return sha256.hexdigest()[:32]

@@ -1,0 +1,7 @@
+"""Reads `tfds:NAME`."""
+
+PREFIX = "tfds:"
+
+
+def is_tfds(path: str) -> bool:
+    return path.startswith(PREFIX)
