@@ -153,9 +153,8 @@ def count(attend: Callable[..., Any], kernels: Schedules) -> Counts:
         out, pull_back = jax.vjp(attend, q, k, v)
         return out, pull_back(d_out)
 
-    chip = jax.sharding.SingleDeviceSharding(
-        topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
-    )
+    device = topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
+    chip = jax.NamedSharding(jax.sharding.Mesh([device], ("chip",)), jax.P())
     x = jax.ShapeDtypeStruct((HEADS, LENGTH, SIZE), jnp.bfloat16, sharding=chip)
     for path in Path(DUMPS.name).iterdir():
         path.unlink()
