@@ -69,6 +69,7 @@ def load(workdir: str | os.PathLike[str], *overrides: str, checkpoint: int | str
     task = config.make_task(folder.record()["schema"])
     trainer = Trainer(_layout_for_inference(config, task), config, config.model.frozen_layers)
     checkpoints = Checkpoints(folder.path)
+    checkpoints.warn_of_unfinished()
     step, variables = checkpoints.restore(
         lambda step: trainer.abstract_state(step).variables,
         _wanted_steps(checkpoint, checkpoints.steps(), folder),
@@ -93,7 +94,8 @@ def _overridden(config: Config, overrides: tuple[str, ...]) -> Config:
     if _sets("mesh.data", overrides):
         resets.append("mesh.fsdp=1")
     changed = load_config(config, *resets, *overrides)
-    fixed = [key for key in differences(config, changed) if key not in _FREE_KEYS + _SPLITTING_KEYS]
+    free = *_FREE_KEYS, *_SPLITTING_KEYS, *TASKS[config.task].reading_keys
+    fixed = [key for key in differences(config, changed) if key not in free]
     require(not fixed, f"{', '.join(fixed)} cannot change once a run is trained")
     return changed
 
@@ -103,7 +105,9 @@ def _wanted_steps(checkpoint: int | str, steps: list[int], folder: WorkFolder) -
         return steps
     hint = ""
     if checkpoint == "best":
-        checkpoint = best_step(read_metrics(folder.path)) or "best"
+        # The log of a live or killed run is ahead of its checkpoints.
+        rows = [row for row in read_metrics(folder.path) if row["step"] <= max(steps, default=0)]
+        checkpoint = best_step(rows) or "best"
         hint = "; checkpoint.keep_best=true keeps the best one"
     wanted = [step for step in steps if str(step) == str(checkpoint)]
     require(wanted, f"{folder.path} has no checkpoint {checkpoint}, only {steps}{hint}")
@@ -161,7 +165,7 @@ def _own_data(config: Config, folder: WorkFolder, tokenizer: Tokenizer | None) -
         _log.warning("%s; using the copy that was prepared for training", error)
         copy = dataclasses.replace(config.data, path=prepared)
         return open_data(dataclasses.replace(config, data=copy), tokenizer)
-    if dataset.fingerprint != record["data_fingerprint"]:
+    if record["data_fingerprint"] not in (dataset.fingerprint, None):
         _log.warning("the data at %s differs from what the run trained on", config.data.path)
     return dataset
 
@@ -185,7 +189,8 @@ def generate(
     require(0 <= seed < 2**32, f"seed must lie in [0, 2**32), not {seed}")
     require(run.config.task == "language_model", f"task={run.config.task} generates no text")
     tokenizer, window = run.tokenizer, run.config.data.seq_len
-    assert tokenizer is not None
+    if tokenizer is None:
+        raise UserError(f"{run.workdir} has no tokenizer")
     tokens = tokenizer.encode(prompt)
     if len(tokens) > window:
         _log.warning("reading the last %d (data.seq_len) of %d prompt tokens", window, len(tokens))
