@@ -19,13 +19,14 @@ class DataConfig:
     """Which text to read, and how it becomes rows of tokens.
 
     Attributes:
-        path: A file, folder, glob, prepared dataset or `builtin:pydoc`; several are mixed.
+        path: A file, folder, glob, prepared dataset, `tfds:NAME` or `builtin:pydoc`. Several
+            are mixed.
         weights: Each corpus's share of the training rows. By default, its share of the tokens.
         tokenizer: `bytes`, `bpe`, `words`, or the path of a tokenizer or of a work folder.
         vocab_size: The size of the `bpe` vocabulary (2,048 by default), or a cap for `words`.
         seq_len: Tokens in a row.
         documents: Whether a file (or JSON Lines row) is one document, or is cut into several.
-        text_field: The field of a JSON Lines row that holds its text.
+        text_field: The field of a JSON Lines row or TFDS record, or the column, with the text.
         valid_fraction: The tail that is held out when no file is named as the validation split.
         cache_dir: Where datasets go. By default `$ORTHOATTN_CACHE`, or `~/.cache/orthoattn`.
         workers: Threads that tokenize. By default, one for each available core.
@@ -66,10 +67,7 @@ class DataConfig:
     def _check_corpora(self) -> None:
         require(self.paths and all(self.paths), "data.path is empty")
         for path in self.paths:
-            require(
-                not path.startswith("tfds:"),
-                f"data.path={path}: tfds:NAME is not supported yet; give text or JSON Lines files",
-            )
+            require(path != "tfds:", "data.path=tfds: lacks the name of a dataset")
             require(
                 path == PYDOC or not path.startswith("builtin:"),
                 f"data.path={path}: the only built-in corpus is {PYDOC}",

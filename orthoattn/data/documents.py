@@ -6,13 +6,14 @@ whole document. Blocks end between characters; where they end has no effect on a
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from etils import epath
 
 from orthoattn.data.config import Documents
 from orthoattn.data.discovery import plain_name
 from orthoattn.data.files import read_chunks, read_lines
-from orthoattn.errors import UserError, suggestion
+from orthoattn.errors import UserError, require, suggestion
 
 MARK = b"\xff"
 _BLOCK = 2**18
@@ -102,41 +103,47 @@ def _mark(parts: Iterable[str], documents: Documents) -> Iterator[bytes]:
         yield part.encode()
 
 
-def _json_texts(path: epath.Path, field: str, warn: Callable[[str], None]) -> Iterator[str]:
-    empty, first_empty = 0, 0
+def json_rows(path: epath.Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object of a JSON Lines file, with its line number."""
     for number, line in enumerate(read_lines(path), 1):
         if line.isspace():
             continue
+        where, rule = f"{path}, line {number}", "JSON Lines has one object on each line"
         try:
-            text = _text_of_row(line, field)
-        except UserError as error:
-            raise UserError(f"{path}, line {number}: {error}") from None
-        if text:
+            row = json.loads(line)
+        except json.JSONDecodeError as error:
+            problem = f"{error.msg}, column {error.pos + 1}"
+            raise UserError(f"{where}: not JSON ({problem}); {rule}") from None
+        except (RecursionError, ValueError):
+            raise UserError(
+                f"{where}: the JSON is nested too deeply, or holds too long a number"
+            ) from None
+        require(isinstance(row, dict), f"{where}: not a JSON object; {rule}")
+        yield number, row
+
+
+def json_text(row: dict[str, Any], field: str, key: str, where: str) -> str:
+    """The string in the field that the setting `key` names."""
+    if field not in row:
+        hint = suggestion(field, row) if row else "the row is empty"
+        raise UserError(f"{where}: no field {field!r} ({key}); {hint}")
+    text = row[field]
+    if not isinstance(text, str):
+        raise UserError(f"{where}: field {field!r} must be a string, not {json.dumps(text)[:40]}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = text[error.start]
+        raise UserError(f"{where}: {half!r} is half of a surrogate pair, not text") from None
+    return text
+
+
+def _json_texts(path: epath.Path, field: str, warn: Callable[[str], None]) -> Iterator[str]:
+    empty, first_empty = 0, 0
+    for number, row in json_rows(path):
+        if text := json_text(row, field, "data.text_field", f"{path}, line {number}"):
             yield text
         else:
             empty, first_empty = empty + 1, first_empty or number
     if empty:
         warn(f"rows with empty text skipped: {empty:,}, the first on line {first_empty}")
-
-
-def _text_of_row(line: str, field: str) -> str:
-    rule = "JSON Lines has one object on each line"
-    try:
-        row = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise UserError(f"not JSON ({error.msg}, column {error.pos + 1}); {rule}") from None
-    except (RecursionError, ValueError):
-        raise UserError("the JSON is nested too deeply, or holds too long a number") from None
-    if not isinstance(row, dict):
-        raise UserError(f"not a JSON object; {rule}")
-    if field not in row:
-        hint = suggestion(field, row) if row else "the row is empty"
-        raise UserError(f"no field {field!r} (data.text_field); {hint}")
-    text = row[field]
-    if not isinstance(text, str):
-        raise UserError(f"field {field!r} must be a string, not {json.dumps(text)[:40]}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"{text[error.start]!r} is half of a surrogate pair, not text") from None
-    return text

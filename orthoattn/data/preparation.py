@@ -16,6 +16,7 @@ from orthoattn.data.pieces import Piece, in_pieces
 from orthoattn.data.progress import counted, progress
 from orthoattn.data.store import Dataset
 from orthoattn.data.text import Text
+from orthoattn.data.tfds import is_tfds
 from orthoattn.data.tokenizers import Tokenizer, load_tokenizer
 from orthoattn.data.vocabulary import KINDS, learnt_tokenizer, named_tokenizer, worker_count
 from orthoattn.errors import require, suggestion
@@ -61,8 +62,10 @@ def prepare(
 
 
 def _open(path: str, config: DataConfig, whole_as: str | None) -> Text | Dataset:
+    if path == PYDOC or is_tfds(path):
+        return Text(path, config, whole_as)
     folder = as_path(path)
-    if path == PYDOC or not exists(folder / store.MANIFEST):
+    if not exists(folder / store.MANIFEST):
         require(
             not exists(folder / store.shard_name("train", 0)),
             f"data.path: {path} is an unfinished dataset; prepare it again from the text",
@@ -88,7 +91,7 @@ def _open(path: str, config: DataConfig, whole_as: str | None) -> Text | Dataset
 def _warn_of_unused_options(config: DataConfig, texts: Sequence[Text]) -> None:
     if not texts:
         return
-    if config.text_field != _DEFAULTS.text_field and not any(t.has_json_lines for t in texts):
+    if config.text_field != _DEFAULTS.text_field and not any(t.has_fields for t in texts):
         logger.warning("data.text_field has no effect: no file ends in .jsonl, .ndjson or .json")
     fraction = config.valid_fraction
     if fraction not in (0, _DEFAULTS.valid_fraction) and not any(t.held_out for t in texts):

@@ -17,6 +17,7 @@ from orthoattn.data.discovery import find_splits
 from orthoattn.data.documents import hold_out, in_blocks, is_json_lines, mark_file, mark_text
 from orthoattn.data.files import absolute, is_remote, unreadable
 from orthoattn.data.progress import progress
+from orthoattn.data.tfds import TfdsSource, is_tfds
 from orthoattn.errors import UserError, require
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,13 @@ class Text:
     def __init__(self, path: str, config: DataConfig, whole_as: str | None) -> None:
         self.path = path
         self._config = config
-        self._files = {whole_as or "train": []} if path == PYDOC else find_splits(path, whole_as)
+        self._tfds = TfdsSource(path, whole_as) if is_tfds(path) else None
+        if self._tfds:
+            self._files = {split: [self._tfds.description] for split in self._tfds.splits}
+        elif path == PYDOC:
+            self._files = {whole_as or "train": []}
+        else:
+            self._files = find_splits(path, whole_as)
         self._scans = {split: self._remembered_scan(split) for split in self._files}
         has_tail = not whole_as and "train" in self._files and "valid" not in self._files
         self.held_out = config.valid_fraction if has_tail else 0.0
@@ -53,9 +60,10 @@ class Text:
             require(scan["size"], f"data.path: {path} holds no text for the {split} split")
 
     @property
-    def has_json_lines(self) -> bool:
+    def has_fields(self) -> bool:
         """Whether `data.text_field` applies to any file."""
-        return any(is_json_lines(file) for files in self._files.values() for file in files)
+        files = (file for files in self._files.values() for file in files)
+        return self._tfds is not None or any(map(is_json_lines, files))
 
     def blocks(self) -> Iterator[tuple[str, bytes]]:
         """The marked stream of one split after another, each block with its split's name."""
@@ -85,6 +93,14 @@ class Text:
 
     def _read(self, split: str, warn: Callable[[int, str], None]) -> Iterator[bytes]:
         documents, field = self._config.documents, self._config.text_field
+        if self._tfds:
+            empty = 0
+            for (text,) in self._tfds.texts(split, {"data.text_field": field}):
+                empty += not text
+                yield from mark_text(text, documents)
+            if empty:
+                warn(0, f"{split} records with empty text skipped: {empty:,}")
+            return
         if self.path == PYDOC:
             from pydoc_data.topics import topics
 
@@ -118,6 +134,7 @@ class Text:
         config, files = self._config, self._files[split]
         stamps = [_stamp(file) for file in files]
         names = [str(absolute(file)) for file in files]
+        names += [self._tfds.splits[split]] if self._tfds else []
         key = cache.digest(names, stamps, config.documents, config.text_field)
         entry = cache.cache_root(config.cache_dir) / "scans" / f"{key}.json"
 

@@ -1,12 +1,32 @@
 """What to learn: each task joins a network, its data, a loss and its metrics."""
 
 from orthoattn.registry import Table
+from orthoattn.tasks import probes
 from orthoattn.tasks.base import Task
+from orthoattn.tasks.glue import Glue
+from orthoattn.tasks.images import Images
+from orthoattn.tasks.labelled_text import LabelledText
 from orthoattn.tasks.language_model import LanguageModel
+from orthoattn.tasks.masked_tokens import MaskedTokens
+from orthoattn.tasks.speech import Speech
 from orthoattn.tasks.translation import Translation
 
 TASKS: Table[type[Task]] = Table(
-    "task", {"language_model": LanguageModel, "translation": Translation}
+    "task",
+    {
+        "language_model": LanguageModel,
+        "masked_tokens": MaskedTokens,
+        "labelled_text": LabelledText,
+        "glue": Glue,
+        "translation": Translation,
+        "images": Images,
+        "speech": Speech,
+        "function_approximation": probes.FunctionApproximation,
+        "copying": probes.Copying,
+        "induction": probes.Induction,
+        "associative_recall": probes.AssociativeRecall,
+        "word_order": probes.WordOrder,
+    },
 )
 
 __all__ = ["Task"]

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import flax.linen as nn
+import jax
 from jaxtyping import Array, Float
 
 from orthoattn.data import Tokenizer
@@ -132,6 +133,14 @@ def vocab_size(setup: Setup, dataset: Dataset | None) -> int:
     size = data.vocab_size or {"bytes": 256, "bpe": BPE_VOCAB_SIZE}.get(data.tokenizer, 0)
     require(size, f"set data.vocab_size: data.tokenizer={data.tokenizer} does not tell it")
     return size
+
+
+def token_shapes(
+    batch_size: int, length: int, ids: Sequence[str] = ("inputs", "targets", "segment_ids")
+) -> Batch:
+    """The shapes of a batch that has a target for each token."""
+    dtypes = {**dict.fromkeys(ids, "int32"), "weights": "float32"}
+    return {key: jax.ShapeDtypeStruct((batch_size, length), dtypes[key]) for key in dtypes}
 
 
 def only_path(setup: Setup) -> str:

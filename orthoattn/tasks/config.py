@@ -1,8 +1,11 @@
 """The sections of a config that decide what is learned, from what, and by which network."""
 
 import dataclasses
+from typing import Literal
 
 from orthoattn.data import DataConfig
+from orthoattn.data.examples.config import AudioConfig, ExamplesConfig, ImagesConfig
+from orthoattn.data.examples.glue import GlueConfig
 from orthoattn.errors import require, require_positive
 from orthoattn.models import ModelConfig
 
@@ -42,6 +45,27 @@ class TranslationConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class MaskingConfig:
+    rate: float = 0.15
+
+    def __post_init__(self) -> None:
+        require(0.01 <= self.rate < 1, f"masking.rate must lie in [0.01, 1), not {self.rate}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProbeConfig:
+    """The synthetic tasks. `examples` is the size of the train split."""
+
+    examples: int = 16_384
+    symbols: int = 32
+    function: Literal["sine", "sinc", "product"] = "sine"
+
+    def __post_init__(self) -> None:
+        require(self.examples >= 16, f"probe.examples must be at least 16, not {self.examples}")
+        require(self.symbols >= 2, f"probe.symbols must be at least 2, not {self.symbols}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Setup:
     """What a task is built from."""
 
@@ -50,3 +74,9 @@ class Setup:
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     eval: EvalConfig = dataclasses.field(default_factory=EvalConfig)
     translation: TranslationConfig = dataclasses.field(default_factory=TranslationConfig)
+    examples: ExamplesConfig = dataclasses.field(default_factory=ExamplesConfig)
+    glue: GlueConfig = dataclasses.field(default_factory=GlueConfig)
+    images: ImagesConfig = dataclasses.field(default_factory=ImagesConfig)
+    audio: AudioConfig = dataclasses.field(default_factory=AudioConfig)
+    masking: MaskingConfig = dataclasses.field(default_factory=MaskingConfig)
+    probe: ProbeConfig = dataclasses.field(default_factory=ProbeConfig)

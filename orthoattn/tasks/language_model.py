@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from orthoattn.data import Corpus, Tokenizer, prepare
 from orthoattn.models.losses import next_token_loss
-from orthoattn.tasks.base import Batch, Schema, Task, vocab_size
+from orthoattn.tasks.base import Batch, Schema, Task, token_shapes, vocab_size
 from orthoattn.tasks.config import Setup
 
 
@@ -34,11 +33,7 @@ class LanguageModel(Task):
         return {"vocab_size": vocab_size(setup, dataset)}
 
     def batch_shapes(self, batch_size: int) -> Batch:
-        shape = batch_size, self.setup.data.seq_len
-        ids = dict.fromkeys(
-            ("inputs", "targets", "segment_ids"), jax.ShapeDtypeStruct(shape, "int32")
-        )
-        return {**ids, "weights": jax.ShapeDtypeStruct(shape, jnp.float32)}
+        return token_shapes(batch_size, self.setup.data.seq_len)
 
     def loss(self, model: Any, batch: Batch) -> Float[Array, ""]:
         return next_token_loss(model, batch)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -17,7 +16,15 @@ from orthoattn.data.examples.splitting import hold_out
 from orthoattn.data.extras import optional
 from orthoattn.models.beam_search import beam_search
 from orthoattn.models.losses import cross_entropy
-from orthoattn.tasks.base import TOKEN_KEYS, Batch, Schema, Task, only_path, vocab_size
+from orthoattn.tasks.base import (
+    TOKEN_KEYS,
+    Batch,
+    Schema,
+    Task,
+    only_path,
+    token_shapes,
+    vocab_size,
+)
 from orthoattn.tasks.config import Setup
 
 
@@ -51,9 +58,7 @@ class Translation(Task):
         return {"vocab_size": vocab_size(setup, dataset), "separator": separator}
 
     def batch_shapes(self, batch_size: int) -> Batch:
-        shape = batch_size, self.setup.data.seq_len
-        ids = dict.fromkeys(ID_KEYS, jax.ShapeDtypeStruct(shape, jnp.int32))
-        return {**ids, "weights": jax.ShapeDtypeStruct(shape, jnp.float32)}
+        return token_shapes(batch_size, self.setup.data.seq_len, ID_KEYS)
 
     def loss(self, model: Any, batch: Batch) -> Float[Array, ""]:
         return _loss(model, batch, self.setup.translation.label_smoothing)

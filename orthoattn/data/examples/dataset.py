@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
@@ -13,6 +14,8 @@ from orthoattn.data import cache
 from orthoattn.data.batches import Batch
 from orthoattn.data.tokenizers import Tokenizer
 from orthoattn.errors import require
+
+logger = logging.getLogger(__name__)
 
 
 class Rows(Protocol):
@@ -81,6 +84,19 @@ class Examples(Generic[R]):
 
 
 @dataclasses.dataclass(frozen=True)
+class Arrays:
+    """Rows that are ready as they are."""
+
+    arrays: Batch
+
+    def __len__(self) -> int:
+        return len(self.arrays["inputs"])
+
+    def take(self, indices: np.ndarray) -> Batch:
+        return {name: x[indices] for name, x in self.arrays.items()}
+
+
+@dataclasses.dataclass(frozen=True)
 class Ragged:
     """Sequences of different lengths, one after another in `values`."""
 
@@ -96,6 +112,15 @@ class Ragged:
 
     def __getitem__(self, index: int) -> np.ndarray:
         return self.values[self.offsets[index] : self.offsets[index + 1]]
+
+    def padded(self, indices: np.ndarray, length: int, dtype: type) -> Batch:
+        """Some sequences as `inputs`, cut or padded to a length, and their `segment_ids`."""
+        inputs: np.ndarray = np.zeros((len(indices), length, *self.values.shape[1:]), dtype)
+        segment_ids = np.zeros(inputs.shape[:2], np.int32)
+        for row, index in enumerate(indices):
+            values = self[index][:length]
+            inputs[row, : len(values)], segment_ids[row, : len(values)] = values, 1
+        return {"inputs": inputs, "segment_ids": segment_ids}
 
     @property
     def lengths(self) -> np.ndarray:
@@ -118,3 +143,12 @@ def hash_arrays(*arrays: np.ndarray) -> str:
         sha256.update(repr(array.shape).encode())
         sha256.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return sha256.hexdigest()[:32]
+
+
+def report_truncation(split: str, too_long: np.ndarray) -> None:
+    """Warns of the examples that a row cannot hold."""
+    if too_long.any():
+        logger.warning(
+            "%s of the %s %s examples are longer than data.seq_len, and are cut short",
+            *(f"{too_long.sum():,}", f"{len(too_long):,}", split),
+        )

@@ -1,7 +1,6 @@
 """Tokenizes the texts of examples."""
 
 import hashlib
-import logging
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,8 +12,6 @@ from orthoattn.data.pieces import cut
 from orthoattn.data.store import token_dtype
 from orthoattn.data.tokenizers import Tokenizer
 from orthoattn.data.vocabulary import KINDS, learnt_tokenizer, named_tokenizer, worker_count
-
-logger = logging.getLogger(__name__)
 
 _TEXTS_AT_ONCE = 2**14
 
@@ -46,12 +43,3 @@ def hash_texts(texts: Iterable[str]) -> str:
     for text in texts:
         sha256.update(MARK + text.encode())
     return sha256.hexdigest()[:32]
-
-
-def report_truncation(split: str, too_long: np.ndarray, seq_len: int) -> None:
-    """Warns of the examples that a row cannot hold."""
-    if too_long.any():
-        logger.warning(
-            "%s of the %s %s examples are longer than data.seq_len=%d, and are cut short",
-            *(f"{too_long.sum():,}", f"{len(too_long):,}", split, seq_len),
-        )

@@ -8,8 +8,8 @@ import numpy as np
 from orthoattn.data import cache
 from orthoattn.data.batches import Batch
 from orthoattn.data.config import DataConfig
-from orthoattn.data.examples.dataset import Examples, Ragged, shuffled
-from orthoattn.data.examples.encoding import encode, hash_texts, report_truncation, tokenizer_for
+from orthoattn.data.examples.dataset import Examples, Ragged, report_truncation, shuffled
+from orthoattn.data.examples.encoding import encode, hash_texts, tokenizer_for
 from orthoattn.data.examples.parallel import Parallel
 from orthoattn.data.tokenizers import Tokenizer
 
@@ -95,7 +95,7 @@ def pair_examples(
         sources, targets = (encode(side, tokenizer, config) for side in sides)
         encoded[name] = Pairs(texts, sources, targets, tokenizer.separator, config.seq_len)
         hashes[name] = [hash_texts(side) for side in sides]
-        report_truncation(name, encoded[name].truncated, config.seq_len)
+        report_truncation(name, encoded[name].truncated)
     return Examples(
         path=config.paths[0],
         splits=encoded,

@@ -3,14 +3,14 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from etils import epath
 
-from orthoattn.data import tfds
 from orthoattn.data.discovery import SPLIT_WORDS, find_files, plain_name, some_names, split_of
 from orthoattn.data.files import as_path, exists, read_lines
+from orthoattn.data.tfds import TfdsSource, is_tfds
 from orthoattn.errors import require
 
 logger = logging.getLogger(__name__)
@@ -25,6 +25,14 @@ class Parallel:
     sources: list[str]
     targets: list[str] | None
 
+    @classmethod
+    def of(cls, rows: Iterable[Sequence[str]]) -> "Parallel":
+        sources, targets = [], []
+        for source, target in rows:
+            sources.append(source)
+            targets.append(target)
+        return cls(sources, targets)
+
     def __len__(self) -> int:
         return len(self.sources)
 
@@ -35,10 +43,10 @@ class Parallel:
 
 def read_parallel(path: str, source: str, target: str, whole_as: str | None) -> dict[str, Parallel]:
     """The splits at a folder, a glob, one file of a pair, a pair's common stem or `tfds:NAME`."""
-    if tfds.is_tfds(path):
+    if is_tfds(path):
+        dataset = TfdsSource(path, whole_as)
         fields = {"translation.source": source, "translation.target": target}
-        columns = tfds.read_texts(path, fields, whole_as)
-        return {split: Parallel(*pair) for split, pair in columns.items()}
+        return {split: Parallel.of(dataset.texts(split, fields)) for split in dataset.splits}
     named: dict[str | None, list[_FilePair]] = {}
     for split, pair in _find_pairs(path, source.lower(), target.lower()):
         named.setdefault(split, []).append(pair)
@@ -112,8 +120,7 @@ def _read_split(split: str, pairs: Sequence[_FilePair], target: str) -> Parallel
             f"{alone[0]} has no .{target} file beside it (translation.target)",
         )
         return Parallel([line for file in alone for line in _lines(file)], None)
-    rows = [row for first, second in pairs if second for row in _aligned(first, second)]
-    return Parallel([row[0] for row in rows], [row[1] for row in rows])
+    return Parallel.of(row for first, second in pairs if second for row in _aligned(first, second))
 
 
 def _lines(file: epath.Path) -> list[str]:

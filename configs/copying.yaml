@@ -1,0 +1,3 @@
+# Probe: write a random sequence out again
+include: induction
+task: copying

@@ -1,0 +1,11 @@
+# Probe: tell "the cat chases the mouse" from "the mouse chases the cat"
+include: induction
+task: word_order
+model:
+  network: encoder
+data:
+  tokenizer: words
+  vocab_size: 32
+  seq_len: 12
+train:
+  steps: 500

@@ -1,0 +1,93 @@
+"""Reads sound, from WAV files or TFDS, as log-mel frames."""
+
+import functools
+import io
+import struct
+import warnings
+
+import numpy as np
+from etils import epath
+
+from orthoattn.data.examples.config import AudioConfig, ExamplesConfig
+from orthoattn.data.examples.dataset import Ragged, hash_arrays
+from orthoattn.data.examples.folders import read_folders, read_only_feature
+from orthoattn.data.examples.labelled import Inputs, Splits
+from orthoattn.data.files import open_binary
+from orthoattn.data.tfds import TfdsSource, is_tfds
+from orthoattn.errors import UserError, require
+
+_WINDOW_SECONDS, _HOP_SECONDS = 0.025, 0.010
+_FLOOR = 1e-7  # 70 dB below the loudest band, so that digital silence is like a quiet room.
+
+Sound = tuple[int, np.ndarray]  # A sample rate, and samples shaped [time] or [time, channels].
+
+
+def read_sounds(path: str, config: ExamplesConfig, whole_as: str | None = None) -> Splits:
+    """Examples whose inputs are a `Sound` each."""
+    if not is_tfds(path):
+        config.report_unused(path, "label_field")
+        return read_folders(path, (".wav", ".wave"), _read_wav, config, whole_as)
+    config.report_unused(path, "label_from", "test_files")
+    feature, splits = read_only_feature(TfdsSource(path, whole_as), "Audio", config)
+    require(feature.sample_rate, f"data.path: {path} does not state its sample rate")
+    return {
+        split: [e._replace(input=(feature.sample_rate, np.asarray(e.input))) for e in examples]
+        for split, examples in splits.items()
+    }
+
+
+def sound_inputs(sounds: list[Sound], config: AudioConfig, length: int) -> Inputs:
+    """Batches hold `length` frames of each sound, and segment 0 after its end."""
+    frames = [log_mel(sound, config) for sound in sounds]
+    ragged = Ragged.of(np.concatenate(frames), [len(x) for x in frames])
+    # The samples are hashed, since the last bits of a Fourier transform vary between machines.
+    fingerprint = hash_arrays(np.array([rate for rate, _ in sounds]), *(x for _, x in sounds))
+    take = functools.partial(ragged.padded, length=length, dtype=np.float32)
+    return Inputs(take, fingerprint, ragged.lengths > length)
+
+
+def log_mel(sound: Sound, config: AudioConfig) -> np.ndarray:
+    """[frames, mels]: 25 ms every 10 ms, standardised so that loudness makes no difference."""
+    from scipy import signal
+
+    rate, samples = sound
+    samples = samples.reshape(len(samples), -1).mean(axis=1, dtype=np.float64)
+    samples -= samples.mean()  # Also the offset of 8-bit WAV, which is unsigned.
+    if rate != config.sample_rate:
+        samples = signal.resample_poly(samples, config.sample_rate, rate)
+    width, hop = (round(config.sample_rate * s) for s in (_WINDOW_SECONDS, _HOP_SECONDS))
+    samples = np.pad(samples, (0, max(width - len(samples), 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(samples, width)[::hop]
+    size = 2 ** (2 * width - 1).bit_length()
+    power = np.abs(np.fft.rfft(windows * signal.get_window("hann", width), size)) ** 2
+    bands = power @ _mel_filters(config.sample_rate, size, config.mels).T
+    logs = np.log(bands / (bands.max() or 1) + _FLOOR)
+    return ((logs - logs.mean()) / max(logs.std(), 1e-3)).astype(np.float32)
+
+
+@functools.cache
+def _mel_filters(rate: int, size: int, mels: int) -> np.ndarray:
+    """Triangles that are evenly spaced on HTK's scale, 2595 log₁₀(1 + f / 700)."""
+    edges = np.geomspace(700, 700 + rate / 2, mels + 2) - 700
+    frequencies = np.fft.rfftfreq(size, 1 / rate)
+    filters = np.array([np.interp(frequencies, edges[i : i + 3], [0, 1, 0]) for i in range(mels)])
+    require(filters.any(axis=1).all(), f"audio.mels={mels} is too many for {rate} Hz")
+    return filters
+
+
+def _read_wav(file: epath.Path) -> Sound:
+    from scipy.io import wavfile
+
+    with open_binary(file) as stream:
+        content = stream.read()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", wavfile.WavFileWarning)  # Tags from an editor.
+            warnings.filterwarnings("error", "Reached EOF prematurely")
+            rate, samples = wavfile.read(io.BytesIO(content))
+    except (ValueError, ArithmeticError, UnboundLocalError, struct.error, Warning) as error:
+        raise UserError(f"{file}: not a whole, uncompressed WAV file ({error})") from error
+    require(samples.size, f"{file}: the file holds no sound")
+    require(1000 <= rate <= 768_000, f"{file}: the header gives a sample rate of {rate} Hz")
+    require(np.isfinite(samples).all(), f"{file}: some samples are not finite")
+    return rate, samples

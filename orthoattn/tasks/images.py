@@ -1,0 +1,78 @@
+"""Classifying images."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from orthoattn.data import Tokenizer
+from orthoattn.data.examples.config import ImagesConfig
+from orthoattn.data.examples.dataset import Examples
+from orthoattn.data.examples.images import image_inputs, read_images
+from orthoattn.data.examples.labelled import Labelled
+from orthoattn.errors import require
+from orthoattn.models.closed_form import ClosedForm
+from orthoattn.models.config import NETWORKS
+from orthoattn.tasks.base import Batch, only_path
+from orthoattn.tasks.config import Setup
+from orthoattn.tasks.supervised import FILE_KEYS, SPLITTING_KEYS, Supervised, untokenized
+
+Pixels = Float[Array, "batch size size channels"]
+
+
+class Images(Supervised):
+    networks = ("vision", "elm", "elm_ae")
+    keys = ("images", *FILE_KEYS, *SPLITTING_KEYS)
+    reading_keys = FILE_KEYS
+
+    @classmethod
+    def check(cls, setup: Setup) -> None:
+        super().check(setup)
+        images, model = setup.images, setup.model
+        require(
+            not model.uses("patch_size") or images.size % model.patch_size == 0,
+            f"model.patch_size={model.patch_size} must divide images.size={images.size}",
+        )
+        require(
+            not (issubclass(NETWORKS[model.network], ClosedForm) and (images.shift or images.flip)),
+            f"images.shift and images.flip vary training steps, and model.network={model.network} "
+            "takes none",
+        )
+
+    @classmethod
+    def open(
+        cls, setup: Setup, tokenizer: Tokenizer | None = None, whole_as: str | None = None
+    ) -> Examples[Labelled]:
+        cls.report_unused(setup)
+        splits = read_images(only_path(setup), setup.images, setup.examples, whole_as)
+        return untokenized(setup, splits, image_inputs)
+
+    def input_shapes(self, batch_size: int) -> Batch:
+        size, channels = self.setup.images.size, self.setup.images.channels
+        return {"inputs": jax.ShapeDtypeStruct((batch_size, size, size, channels), jnp.float32)}
+
+    def tokens_per_row(self) -> int:
+        model = self.setup.model
+        return (self.setup.images.size // model.patch_size) ** 2 if model.uses("patch_size") else 1
+
+    def loss(self, model: Any, batch: Batch) -> Float[Array, ""]:
+        if model.has_rng("dropout"):  # Only a training step has one.
+            varied = augment(model.make_rng("dropout"), batch["inputs"], self.setup.images)
+            batch = {**batch, "inputs": varied}
+        return super().loss(model, batch)
+
+
+def augment(key: PRNGKeyArray, pixels: Pixels, config: ImagesConfig) -> Pixels:
+    """Moves each image by up to `shift` pixels each way, over black, and may mirror it."""
+    shift_key, flip_key = jax.random.split(key)
+    if config.flip:
+        flipped = jax.random.bernoulli(flip_key, shape=(len(pixels), 1, 1, 1))
+        pixels = jnp.where(flipped, pixels[:, :, ::-1], pixels)
+    if not config.shift:
+        return pixels
+    margin = config.shift, config.shift
+    padded = jnp.pad(pixels, ((0, 0), margin, margin, (0, 0)))
+    corners = jax.random.randint(shift_key, (len(pixels), 2), 0, 2 * config.shift + 1)
+    crop = jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, (*at, 0), pixels.shape[1:]))
+    return crop(padded, corners)

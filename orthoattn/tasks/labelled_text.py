@@ -1,0 +1,44 @@
+"""Classifying or scoring a text, or a pair of texts."""
+
+from orthoattn.data import Tokenizer
+from orthoattn.data.examples.dataset import Examples
+from orthoattn.data.examples.labelled import Labelled, LabelSpace, label_space
+from orthoattn.data.examples.labelled_text import read_labelled_text, text_examples
+from orthoattn.tasks.base import TOKEN_KEYS, Batch, Schema, only_path, vocab_size
+from orthoattn.tasks.config import Setup
+from orthoattn.tasks.supervised import SPLITTING_KEYS, Supervised, sequence_shapes, with_held_out
+
+
+class TextTask(Supervised):
+    networks = ("encoder", "decoder", "lstm", "cascade", "esn")
+
+    @classmethod
+    def schema_of(cls, setup: Setup, dataset: Examples[Labelled] | None) -> Schema:
+        return {**super().schema_of(setup, dataset), "vocab_size": vocab_size(setup, dataset)}
+
+    def input_shapes(self, batch_size: int) -> Batch:
+        return sequence_shapes(batch_size, self.setup.data.seq_len)
+
+
+class LabelledText(TextTask):
+    reading_keys = (
+        "data.text_field",
+        "examples.pair_field",
+        "examples.label_field",
+        "examples.quoting",
+    )
+    keys = (*reading_keys, "examples.regression", *SPLITTING_KEYS, *TOKEN_KEYS)
+
+    @classmethod
+    def assumed_labels(cls, setup: Setup) -> LabelSpace:
+        return LabelSpace(None if setup.examples.regression else ("0", "1"))
+
+    @classmethod
+    def open(
+        cls, setup: Setup, tokenizer: Tokenizer | None = None, whole_as: str | None = None
+    ) -> Examples[Labelled]:
+        cls.report_unused(setup)
+        path = only_path(setup)
+        splits = read_labelled_text(path, setup.data.text_field, setup.examples, whole_as)
+        space = label_space(splits)
+        return text_examples(with_held_out(splits, setup), space, setup.data, tokenizer)

@@ -1,0 +1,152 @@
+"""What the tasks with one label an example share: the loss, the metrics and the predictions."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float
+
+from orthoattn.data.examples.dataset import Examples
+from orthoattn.data.examples.labelled import (
+    Inputs,
+    Labelled,
+    LabelSpace,
+    Splits,
+    label_space,
+    labelled_examples,
+    select,
+)
+from orthoattn.data.examples.splitting import hold_out
+from orthoattn.models.closed_form import ClosedForm
+from orthoattn.tasks.base import Batch, Schema, Task, only_path
+from orthoattn.tasks.config import Setup
+from orthoattn.tasks.metrics import METRICS
+
+SPLITTING_KEYS = ("data.path", "data.valid_fraction", "examples.test_fraction")
+FILE_KEYS = ("examples.label_field", "examples.label_from", "examples.test_files")
+
+
+class Supervised(Task):
+    """Classification or regression by a network with a pooled head."""
+
+    def __init__(self, setup: Setup, schema: Schema) -> None:
+        super().__init__(setup, schema)
+        self.space = LabelSpace(**schema["labels"])
+        self.model = setup.model.build(
+            vocab_size=schema.get("vocab_size"), num_outputs=self.space.num_outputs
+        )
+
+    @classmethod
+    def assumed_labels(cls, setup: Setup) -> LabelSpace:
+        """Stands in for the data's labels where there is no data, as when compiling."""
+        return LabelSpace([str(digit) for digit in range(10)])
+
+    @classmethod
+    def schema_of(cls, setup: Setup, dataset: Examples[Labelled] | None) -> Schema:
+        space = dataset.split("train").space if dataset else cls.assumed_labels(setup)
+        classes = space.classes and list(space.classes)
+        return {"labels": {"classes": classes, "mean": space.mean, "scale": space.scale}}
+
+    @abc.abstractmethod
+    def input_shapes(self, batch_size: int) -> Batch:
+        """Those of `inputs` and any `segment_ids`."""
+
+    def metric_names(self) -> Sequence[str]:
+        return ("accuracy", "macro_f1") if self.space.classes else ("rmse", "pearson", "spearman")
+
+    def batch_shapes(self, batch_size: int) -> Batch:
+        dtype = jnp.int32 if self.space.classes else jnp.float32
+        return {
+            **self.input_shapes(batch_size),
+            "targets": jax.ShapeDtypeStruct((batch_size,), dtype),
+            "weights": jax.ShapeDtypeStruct((batch_size,), jnp.float32),
+        }
+
+    def loss(self, model: Any, batch: Batch) -> Float[Array, ""]:
+        return self.measure(model, batch)[0]
+
+    def eval_batches(
+        self, dataset: Examples[Labelled], split: str, batch_size: int, rows: Sequence[int]
+    ) -> Iterator[Batch]:
+        relabelled = dataclasses.replace(dataset, splits={split: self._split(dataset, split)})
+        return relabelled.eval_batches(split, batch_size=batch_size, rows=rows)
+
+    def measure(self, model: Any, batch: Batch) -> tuple[Array, Array]:
+        outputs = model(batch["inputs"], batch.get("segment_ids")).astype(jnp.float32)
+        targets = batch["targets"]
+        if not self.space.classes:
+            losses = (outputs[:, 0] - targets) ** 2
+        elif isinstance(model, ClosedForm):  # Its outputs estimate one-hot targets, not logits.
+            losses = jnp.sum((outputs - jax.nn.one_hot(targets, outputs.shape[1])) ** 2, axis=1)
+        else:
+            losses = optax.softmax_cross_entropy_with_integer_labels(outputs, targets)
+        return jnp.sum(losses * batch["weights"]), outputs
+
+    def summarise(
+        self, measures: list[Any], dataset: Examples[Labelled], split: str
+    ) -> dict[str, Any]:
+        examples, space = self._split(dataset, split), self.space
+        outputs = np.concatenate([outputs for _, outputs in measures])[: len(examples)]
+        count = len(outputs)
+        if space.classes:
+            predicted = outputs.argmax(axis=1)
+            answers = [space.classes[index] for index in predicted]
+        else:
+            predicted = outputs[:, 0].astype(float) * space.scale + space.mean
+            answers = predicted.tolist()
+        predictions: list[dict[str, Any]] = [
+            {"index": index, "origin": examples.origins[index], "prediction": answer}
+            for index, answer in enumerate(answers)
+        ]
+        result: dict[str, Any] = {}
+        if examples.labels is not None:
+            for prediction, label in zip(predictions, examples.labels, strict=False):
+                prediction["label"] = label
+            truth = examples.targets if space.classes else np.array(examples.labels)
+            result["loss"] = sum(float(loss) for loss, _ in measures) / count
+            result |= self._scores(truth[:count], predicted)
+        result["examples"] = count
+        if examples.inputs.truncated is not None:
+            result["truncated"] = int(examples.inputs.truncated[:count].sum())
+        return result | {"predictions": predictions}
+
+    def _scores(self, truth: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+        """Each metric, and beside it what the best constant answer would get."""
+        if self.space.classes:
+            baseline, constant = "majority", np.full_like(truth, np.bincount(truth).argmax())
+        else:
+            baseline, constant = "constant", np.full_like(truth, truth.mean())
+        scores = {}
+        for name in self.metric_names():
+            scores[name] = METRICS[name](truth, predicted)
+            scores[f"{baseline}_{name}"] = METRICS[name](truth, constant)
+        return scores
+
+    def _split(self, dataset: Examples[Labelled], split: str) -> Labelled:
+        """Other files have other labels, or fewer, so the run's own decide the targets."""
+        return dataclasses.replace(dataset.split(split), space=self.space)
+
+
+def with_held_out(splits: Splits, setup: Setup) -> Splits:
+    valid, test = setup.data.valid_fraction, setup.examples.test_fraction
+    return hold_out(splits, select, valid_fraction=valid, test_fraction=test)
+
+
+def untokenized(
+    setup: Setup, splits: Splits, prepare: Callable[[list[Any]], Inputs]
+) -> Examples[Labelled]:
+    """The dataset of a task whose inputs are numbers."""
+    space = label_space(splits)
+    return labelled_examples(only_path(setup), with_held_out(splits, setup), space, prepare)
+
+
+def sequence_shapes(batch_size: int, length: int, features: int | None = None) -> Batch:
+    """For tokens or, if they have `features`, for vectors."""
+    ids = jax.ShapeDtypeStruct((batch_size, length), jnp.int32)
+    vectors = features and jax.ShapeDtypeStruct((batch_size, length, features), jnp.float32)
+    return {"inputs": vectors or ids, "segment_ids": ids}

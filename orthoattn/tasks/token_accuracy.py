@@ -1,0 +1,42 @@
+"""The base of tasks that fill in some tokens of a row, and count those that they get right."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from orthoattn.models.losses import cross_entropy, next_token_loss
+from orthoattn.tasks.base import Batch, Schema, Task, token_shapes
+from orthoattn.tasks.config import Setup
+
+_POSITIONS_AT_ONCE = 64
+
+
+class TokenAccuracy(Task):
+    def __init__(self, setup: Setup, schema: Schema) -> None:
+        super().__init__(setup, schema)
+        self.model = setup.model.build(vocab_size=schema["vocab_size"])
+
+    def batch_shapes(self, batch_size: int) -> Batch:
+        return token_shapes(batch_size, self.setup.data.seq_len)
+
+    def loss(self, model: Any, batch: Batch) -> Float[Array, ""]:
+        return next_token_loss(model, batch)
+
+    def measure(self, model: Any, batch: Batch) -> tuple[Array, Array, Array]:
+        targets, weights = batch["targets"], batch["weights"]
+        hidden = model.hidden(batch["inputs"], batch["segment_ids"])
+        table = model.output_table(hidden.dtype)
+        best = jax.lax.map(  # All the logits at once may not fit.
+            lambda x: jnp.matmul(x, table.T, preferred_element_type=jnp.float32).argmax(-1),
+            hidden.swapaxes(0, 1),
+            batch_size=_POSITIONS_AT_ONCE,
+        )
+        right = jnp.count_nonzero(weights * (targets == best.T))
+        return cross_entropy(hidden, table, targets, weights), right, jnp.count_nonzero(weights)
+
+    def summarise(self, measures: list[Any], dataset: Any, split: str) -> dict[str, Any]:
+        nats, right, tokens = (sum(map(float, column)) for column in zip(*measures, strict=True))
+        count = max(tokens, 1)
+        return {"loss": nats / count, "accuracy": right / count, "tokens": int(tokens)}
