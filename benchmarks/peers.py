@@ -101,14 +101,14 @@ class FlaxDecoder(nn.Module):
             return nn.Dense(features, use_bias=False)(x)
 
         embed = nn.Embed(self.vocab_size, width)
-        x = embed(inputs)
+        x = embed(inputs) * width**0.5
         for _ in range(self.config.num_layers):
-            y = nn.RMSNorm()(x)
+            y = nn.RMSNorm(1e-5)(x)
             q, k, v = (dense(y, width).reshape(*inputs.shape, heads, -1) for _ in range(3))
             mixed = jax.nn.dot_product_attention(rope(q), rope(k), v, is_causal=True)
             x += dense(mixed.reshape(x.shape), width)
-            x += dense(nn.relu(dense(nn.RMSNorm()(x), self.config.hidden_dim)) ** 2, width)
-        return embed.attend(nn.RMSNorm()(x))
+            x += dense(nn.relu(dense(nn.RMSNorm(1e-5)(x), self.config.hidden_dim)) ** 2, width)
+        return embed.attend(nn.RMSNorm(1e-5)(x))
 
 
 def flax_step(config: ModelConfig, batch: Batch, vocab_size: int, rate: float) -> Workload:

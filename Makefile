@@ -1,0 +1,70 @@
+# Each target installs what it needs into a virtual environment beside this file.
+PYTHON ?= python3
+PYTHON312 ?= python3.12
+BIN := .venv/bin
+# The TPU compiler, which some tests use, is built for Linux on x86-64 only.
+ifeq ($(shell uname -sm),Linux x86_64)
+TEST_EXTRAS := all,tpu
+else
+TEST_EXTRAS := all
+endif
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
+
+.PHONY: demo install test test-slow test-hopper test-device compile-h100 lint bench
+
+demo: install
+	$(BIN)/orthoattn train quickstart --workdir runs/quickstart
+	$(BIN)/orthoattn eval runs/quickstart
+
+install: .venv/installed
+
+test: .venv/installed-for-tests
+	$(BIN)/python $(PYTEST) -m "not slow and not hopper and not device"
+
+test-slow: .venv/installed-for-tests
+	$(BIN)/python $(PYTEST) -m "slow and not hopper and not device"
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The CPU figures of docs/performance.md. Run it on a quiet machine.
+bench: install
+	$(BIN)/python -m pip install --quiet -c constraints.txt -r benchmarks/requirements.txt
+	$(BIN)/python benchmarks/cpu_peers.py
+	$(BIN)/python benchmarks/savings.py
+
+# Interprets and lowers the Hopper kernel, which needs the newest JAX and so Python 3.12.
+test-hopper: .venv-hopper/installed
+	.venv-hopper/bin/python $(PYTEST) -m "hopper and not device"
+
+# Compiles the Hopper kernel for an H100 without one. It downloads about 6 GB of CUDA libraries.
+compile-h100:
+	$(PYTHON312) -m venv .venv-h100
+	.venv-h100/bin/python -m pip install --quiet "jax[cuda12]==0.11.2" flax jaxtyping
+	PYTHONPATH=. .venv-h100/bin/python benchmarks/compile_h100.py
+
+# On a GPU or TPU, in an environment whose JAX sees it. It needs only flax, optax, jaxtyping, pytest.
+test-device:
+	ORTHOATTN_TEST_DEVICE=1 $(PYTHON) -m pytest -m device tests/kernels/test_backends.py \
+		tests/kernels/test_pallas_gpu.py
+	PYTHONPATH=. $(PYTHON) benchmarks/on_device.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "orthoattn needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	@touch $@
+
+.venv/installed-for-tests: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$(TEST_EXTRAS)]"
+	@touch $@ .venv/installed
+
+.venv-hopper/installed: pyproject.toml constraints-hopper.txt
+	$(PYTHON312) -m venv .venv-hopper
+	.venv-hopper/bin/python -m pip install --quiet -c constraints-hopper.txt -e ".[dev]"
+	@touch $@
