@@ -107,7 +107,13 @@ def mesh_axes(mesh: Mesh | AbstractMesh, name: str | None, size: int) -> tuple[s
 
 def partition(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int]) -> PartitionSpec:
     """How an array with these logical axes is split over the mesh."""
-    return PartitionSpec(*(mesh_axes(mesh, a, n) for a, n in zip(axes, shape, strict=True)))
+    spec = [mesh_axes(mesh, a, n) for a, n in zip(axes, shape, strict=True)]
+    if len(axes) > 1 and axes[-1] == "embed" and spec[-1]:
+        # TPUs reduce-scatter a gradient by rows; by columns they all-reduce, at twice the cost.
+        rows = (*(spec[-2] or ()), *spec[-1])
+        if shape[-2] % math.prod(mesh.shape[axis] for axis in rows) == 0:
+            spec[-2:] = rows, None
+    return PartitionSpec(*spec)
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:

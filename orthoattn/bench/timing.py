@@ -26,15 +26,6 @@ class Workload:
     details: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-def peak_bytes(compiled: jax.stages.Compiled) -> int | None:
-    """What the compiler reserves on a device: arguments, results and temporaries."""
-    memory = compiled.memory_analysis()
-    if memory is None:
-        return None
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
-
-
 def _seconds(workload: Workload, repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):

@@ -7,20 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from orthoattn import kernels, sharding
-from orthoattn.bench.timing import Workload, peak_bytes
+from orthoattn.bench.timing import Workload
 from orthoattn.errors import require
 from orthoattn.models import ModelConfig, flops
 from orthoattn.models.losses import next_token_loss
 from orthoattn.models.sampling import decode_step
 from orthoattn.training.config import Recipe
 from orthoattn.training.layout import Layout
+from orthoattn.training.memory import peak_bytes
 from orthoattn.training.trainer import Trainer
 
 _DECODED = 16
 
 
 def attention(name: str, config: ModelConfig, *, batch_size: int, length: int) -> Workload:
-    """One causal call of the kernel at a model's head shape, forward and backward, on one device."""
+    """One causal call at a model's head shape, forward and backward, on one device."""
     size, dtype = config.d_model // config.num_heads, config.compute_dtype(jnp.zeros(()))
     heads = config.num_heads, *[config.num_kv_heads or config.num_heads] * 2
     q, k, v = (

@@ -95,7 +95,7 @@ class Layout:
         }
 
     def evaluator(self, measure: Callable[[Any, Batch], Any]) -> Callable[[Variables, Batch], Any]:
-        """Jits `measure(bound model, batch)`, to be called on local rows; all hosts get the result."""
+        """Jits `measure(bound model, batch)`, for local rows; all hosts get the result."""
 
         @functools.partial(jax.jit, out_shardings=self.replicated)
         def eval_step(variables: Variables, batch: Batch) -> Any:

@@ -16,8 +16,7 @@ Path = tuple[str, ...]
 Tree = dict[str, Any]
 
 
-@struct.dataclass
-class TrainState:
+class TrainState(struct.PyTreeNode):
     """`mu` and `nu` are Adam's moments. They mirror `params`; `frozen` has none."""
 
     step: Int[Array, ""]
@@ -65,10 +64,3 @@ def is_qk(path: Path) -> bool:
 
 def count(tree: Any) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
-
-
-def bytes_per_device(tree: Any) -> int:
-    return sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(tree)
-    )

@@ -62,7 +62,7 @@ class Trainer:
 
     def abstract_state(self, step: int) -> TrainState:
         """The shapes and shardings of the state after `step` steps."""
-        counter = jax.ShapeDtypeStruct((), jnp.int32, sharding=self.layout.replicated)
+        counter: Any = jax.ShapeDtypeStruct((), jnp.int32, sharding=self.layout.replicated)
         params, frozen = (self.layout.variables.get(name, {}) for name in ("params", "frozen"))
         state = TrainState(counter, counter, params, frozen, params, params)
         return state.unfreeze(self._unfrozen_before(step), lambda x: x)

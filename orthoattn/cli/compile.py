@@ -1,0 +1,68 @@
+"""`orthoattn compile`."""
+
+import argparse
+import sys
+from typing import Any
+
+import orthoattn
+from orthoattn.cli.arguments import add_config, add_json, print_fields, print_json, read_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--topology", required=True, help="one slice, such as v5e:16x16")
+    parser.add_argument("--slices", type=int, default=1, metavar="N", help="1 by default")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = read_config(arguments)
+    print(f"Compiling for {arguments.topology}; a large model takes minutes", file=sys.stderr)
+    report = orthoattn.plan(config, arguments.topology, slices=arguments.slices)
+    if arguments.json:
+        print_json(report)
+        return
+    print_fields(_memory(report) | (_speed(report) if report["fits"] else {}))
+    if report["advice"]:
+        print("\nTo make it fit:", *report["advice"], sep="\n  ")
+    print("\nThese figures come from the compiler and from arithmetic. Nothing ran on a TPU.")
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def _memory(report: dict[str, Any]) -> dict[str, str]:
+    def size(name: str) -> str:
+        return _size(report[f"{name}_bytes_per_device"])
+
+    axes = " ".join(f"{axis}={ways}" for axis, ways in report["mesh"].items())
+    at_least = "" if report["fits"] else "at least "
+    return {
+        "chips": f"{report['devices']:,} in {report['slices']} x {report['topology']}: {axes}",
+        "parameters": f"{report['parameters']:,} trained, {report['frozen_parameters']:,} frozen",
+        "memory a chip": f"{at_least}{size('peak')} of {size('memory')}",
+        "  weights": size("weight"),
+        "  frozen": size("frozen"),
+        "  optimizer": size("optimizer"),
+        "  activations": f"{at_least}{size('activation')}, with gradients and gathered weights",
+        "fits": "yes" if report["fits"] else "no",
+    }
+
+
+def _speed(report: dict[str, Any]) -> dict[str, str]:
+    fields = {
+        "attention backend": ", ".join(report["attention_backends"]) or "none",
+        "interconnect": f"{_size(report['interconnect_bytes_per_device'])} sent by a chip a step",
+        **{f"  {kind}": _size(n) for kind, n in report["interconnect_bytes_by_collective"].items()},
+    }
+    if report["slices"] > 1:
+        fields["between slices"] = _size(report["between_slices_bytes_per_device"])
+    if (estimate := report["roofline_estimate"]) is None:
+        return fields | {"FLOPs a step": "counted for dot-product language models only"}
+    seconds = estimate[f"{estimate['bound_by']}_seconds"]
+    return fields | {
+        "FLOPs a step": f"{report['flops_per_step']:.3g}, for {report['tokens_per_step']:,} tokens",
+        "roofline estimate": f"at best {seconds:.3g} s a step, or "
+        f"{estimate['tokens_per_second']:,.0f} tokens/s, bound by {estimate['bound_by']}",
+    }

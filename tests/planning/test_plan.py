@@ -1,0 +1,91 @@
+"""The whole train step, kernel inside, through the real TPU compiler."""
+
+import functools
+import json
+
+import pytest
+
+import orthoattn
+from orthoattn.cli import main
+
+pytest.importorskip("libtpu", reason="the TPU compiler comes with the `tpu` extra")
+
+WIDTH, LAYERS, VOCAB = 512, 2, 1024
+SMALL = (
+    *(f"model.d_model={WIDTH}", f"model.num_layers={LAYERS}", f"data.vocab_size={VOCAB}"),
+    *("model.num_heads=4", "data.seq_len=128", "train.batch_size=16", "mesh.fsdp=4"),
+)
+
+
+@functools.cache
+def planned(*overrides, topology="v5e:2x2", slices=1):
+    config = orthoattn.load_config("ora_125m", *SMALL, *overrides)
+    return orthoattn.plan(config, topology, slices=slices)
+
+
+def test_the_step_compiles_for_v5e_with_our_kernel_and_the_sizes_of_the_formulas():
+    report = planned()
+    trained = LAYERS * (10 * WIDTH**2 + 6 * WIDTH) + (VOCAB + 1) * WIDTH
+    assert (report["devices"], report["fits"], report["advice"]) == (4, True, [])
+    assert report["attention_backends"] == ["pallas_tpu"]
+    assert (report["parameters"], report["frozen_parameters"]) == (trained, LAYERS * 2 * WIDTH**2)
+    assert report["frozen_bytes_per_device"] == LAYERS * 2 * WIDTH**2
+    assert report["optimizer_bytes_per_device"] == pytest.approx(2 * trained, rel=0.01)
+    assert report["peak_bytes_per_device"] > 3 * trained + report["frozen_bytes_per_device"]
+
+
+def test_weights_are_gathered_in_bfloat16_and_nothing_is_resharded():
+    traffic = planned()["interconnect_bytes_by_collective"]
+    weights = 2 * LAYERS * 12 * WIDTH**2 + VOCAB * WIDTH  # Remat gathers a block twice.
+    assert traffic["all-gather"] == pytest.approx(weights * 2 * 3 / 4, rel=0.01)
+    assert set(traffic) <= {"all-gather", "all-reduce", "reduce-scatter"}
+
+
+@pytest.mark.slow
+def test_freezing_saves_a_sixth_of_the_blocks_optimizer_state_and_gradient_traffic():
+    frozen, learned = planned(), planned("model.qk=learned")
+    for key in ("block_optimizer_bytes_per_device", "block_reduction_bytes_per_device"):
+        assert frozen[key] / learned[key] == pytest.approx(5 / 6, abs=0.02)
+
+
+@pytest.mark.slow
+def test_two_slices_exchange_about_one_shard_of_the_gradient():
+    report = planned(topology="v5p:2x2x1", slices=2)
+    assert (report["devices"], report["mesh"]["data"]) == (8, 2)
+    assert 1 <= report["between_slices_bytes_per_device"] / (2 * report["parameters"] / 4) < 2
+
+
+@pytest.mark.slow
+def test_the_advice_for_too_many_activations_makes_the_run_fit():
+    large = "train.batch_size=65536", "model.remat=false"
+    report = planned(*large)
+    assert not report["fits"]
+    assert report["peak_bytes_per_device"] > report["memory_bytes_per_device"]
+    settings = [line.split()[0] for line in report["advice"]]
+    assert settings == ["model.remat=true", "train.accumulation=16384"]
+    assert planned(*large, *settings)["fits"]
+
+
+def test_weights_that_do_not_fit_get_advice_on_the_mesh(capsys):
+    arguments = ["compile", "ora_7b", "mesh.fsdp=1", "--topology", "v5e:4x4"]
+    main([*arguments, "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert not report["fits"]
+    assert report["peak_bytes_per_device"] >= 12 * report["parameters"]
+    main(arguments)
+    assert "mesh.fsdp=16 spreads" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("topology", "slices", "message"),
+    [
+        ("256", 1, "must look like v5e:16x16"),
+        ("v5x:2x2", 1, "unknown chip, v5x"),
+        ("v5e:3x7", 1, "refuses the topology"),
+        ("v5e:2x2", 0, "slices must be positive"),
+        ("v5e:16x16", 1, "must divide train.batch_size"),
+    ],
+)
+def test_an_impossible_topology_is_refused(topology, slices, message):
+    with pytest.raises(orthoattn.UserError, match=message):
+        planned(topology=topology, slices=slices)
