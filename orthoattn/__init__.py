@@ -1,12 +1,16 @@
 """Orthogonal Random Attention: Transformers whose Q and K projections are random and frozen."""
 
+import glob
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from orthoattn.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from orthoattn import kernels, layers, models, plots
+    from orthoattn.convert.exporting import export_forward, export_weights
+    from orthoattn.convert.gpt2 import import_hf
     from orthoattn.layers import OrthogonalAttention
     from orthoattn.runs.config import Config
     from orthoattn.runs.config_loading import load_config
@@ -15,6 +19,10 @@ if TYPE_CHECKING:
     from orthoattn.runs.run import Run, evaluate, generate, load
     from orthoattn.tasks.variants import register
 
+# With libtpu installed but no TPU attached, JAX would start by asking a cloud metadata server.
+if not (glob.glob("/dev/accel*") or glob.glob("/dev/vfio/[0-9]*")):
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+
 # Imported on first use, so that the kernels and models load without the data libraries.
 _HOMES = {
     "OrthogonalAttention": "layers",
@@ -22,6 +30,8 @@ _HOMES = {
     "load_config": "runs.config_loading",
     "train": "runs.launch",
     "plan": "runs.planning",
+    "import_hf": "convert.gpt2",
+    **dict.fromkeys(("export_forward", "export_weights"), "convert.exporting"),
     "register": "tasks.variants",
     **dict.fromkeys(("Run", "evaluate", "generate", "load"), "runs.run"),
 }
@@ -33,7 +43,10 @@ __all__ = [
     "RunError",
     "UserError",
     "evaluate",
+    "export_forward",
+    "export_weights",
     "generate",
+    "import_hf",
     "kernels",
     "layers",
     "load",

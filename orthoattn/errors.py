@@ -1,7 +1,9 @@
 """The errors that the command line reports without a traceback."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class UserError(ValueError):
@@ -31,6 +33,17 @@ def require_positive(section: str, config: object, *names: str) -> None:
     for name in names:
         value = getattr(config, name)
         require(value is None or value > 0, f"{section}.{name} must be positive, not {value}")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Imports an optional package, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs {module}, from orthoattn's extra `{extra}`: "
+            f"in a clone, pip install '.[{extra}]'"
+        ) from error
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

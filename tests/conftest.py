@@ -22,6 +22,7 @@ if not os.environ.get("ORTHOATTN_TEST_DEVICE"):
     if metadata.version("jaxlib").startswith("0.10."):
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
+    os.environ.setdefault("PJRT_NPROC", "8")  # Pallas's interpreters deadlock on too few threads.
 os.environ.update(NO_GCE_CHECK="true", MPLBACKEND="agg")
 
 

@@ -1,11 +1,13 @@
 """The command line. Results go to stdout, and everything else to stderr."""
 
 import argparse
+import contextlib
 import importlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from orthoattn.errors import Interrupted, RunError, UserError
@@ -21,11 +23,36 @@ COMMANDS = {
     "export": "write a run's weights or forward pass for other programs",
     "configs": "list the presets, or show one in full",
 }
+_BUCKET_CLIENTS = ("gcsfs", "aiohttp", "google.auth")  # Not all of their errors are OSErrors.
+_SIGNS_OF_A_LOST_HOST = ("Gloo", "NCCL operation", "CoordinationService", "UNAVAILABLE")
+_LOST_HOST = (
+    "error: lost contact with another host; if it failed, its own output says why. "
+    "The checkpoints are unharmed: run the same command on all hosts to resume"
+)
+_PATIENCE_SECONDS = 30  # For hosts that fail alike to reach their own message.
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Exits with 2 for a user's mistake, 1 for a failed run, and 128 + N after signal N."""
-    argv = list(sys.argv[1:] if argv is None else argv)
+    try:
+        _run(list(sys.argv[1:] if argv is None else argv))
+    except UserError as error:
+        _fail(f"error: {error}", 2)
+    except Interrupted as error:
+        _fail(str(error), 128 + error.signal)
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+    except Exception as error:
+        if _on_several_hosts() and any(sign in str(error) for sign in _SIGNS_OF_A_LOST_HOST):
+            _fail(_LOST_HOST, 1, patience=0)
+        from_bucket = type(error).__module__.startswith(_BUCKET_CLIENTS)
+        if from_bucket or isinstance(error, RunError | OSError):
+            _fail(f"error: {error}", 1)
+        _limit_exit(1, _PATIENCE_SECONDS)
+        raise
+
+
+def _run(argv: list[str]) -> None:
     listing = "".join(f"\n  {name:<11}{text}" for name, text in COMMANDS.items())
     top = argparse.ArgumentParser(
         prog="orthoattn",
@@ -41,16 +68,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     command.add_arguments(parser)
     arguments = parser.parse_intermixed_args(argv[1:])
     _show_warnings()
-    try:
+    with _private_stdout():
         command.run(arguments)
-    except UserError as error:
-        _fail(f"error: {error}", 2)
-    except Interrupted as error:
-        _fail(str(error), 128 + error.signal)
-    except (RunError, OSError) as error:
-        _fail(f"error: {error}", 1)
-    except KeyboardInterrupt:
-        _fail("interrupted", 130)
+
+
+@contextlib.contextmanager
+def _private_stdout() -> Iterator[None]:
+    """Sends what native libraries print, such as Gloo's greetings, to stderr."""
+    stdout = sys.__stdout__
+    if stdout is None or sys.stdout is not stdout:  # A caller has redirected it.
+        yield
+        return
+    stdout.flush()
+    with open(os.dup(1), "w", 1, stdout.encoding, stdout.errors) as results:
+        os.dup2(2, 1)
+        try:
+            with contextlib.redirect_stdout(results):
+                yield
+        finally:
+            os.dup2(results.fileno(), 1)
 
 
 class _Stderr(logging.Handler):
@@ -66,9 +102,20 @@ def _show_warnings() -> None:
     logger.propagate = False
 
 
-def _fail(message: str, status: int) -> NoReturn:
+def _fail(message: str, status: int, patience: float = _PATIENCE_SECONDS) -> NoReturn:
     print(message, file=sys.stderr, flush=True)
-    jax = sys.modules.get("jax")
-    if status == 1 and jax and jax.distributed.is_initialized():
-        os._exit(status)  # A normal exit would wait for hosts that may be stuck or dead.
+    _limit_exit(status, patience)
     sys.exit(status)
+
+
+def _on_several_hosts() -> bool:
+    distributed = sys.modules.get("jax.distributed")
+    return distributed is not None and distributed.is_initialized()
+
+
+def _limit_exit(status: int, patience: float) -> None:
+    """JAX's exit waits for the other hosts, which may be dead, or waiting for this one."""
+    if _on_several_hosts():
+        timer = threading.Timer(patience, os._exit, [status])
+        timer.daemon = True
+        timer.start()

@@ -49,7 +49,7 @@ def exists(path: epath.Path) -> bool:
     try:
         return path.exists()
     except ImportError as error:
-        extra = ": pip install 'orthoattn[gcs]'" if str(path).startswith("gs://") else f" ({error})"
+        extra = ": install orthoattn[gcs]" if str(path).startswith("gs://") else f" ({error})"
         raise UserError(f"{path} needs a package that is not installed{extra}") from error
     except OSError as error:
         raise unreadable(path, error) from error

@@ -1,4 +1,4 @@
-"""What a single CPU device needs to run at its matrix-product rate. Elsewhere it changes nothing."""
+"""What a single CPU device needs to run at its matrix-product rate. Elsewhere it does nothing."""
 
 import ctypes
 import functools

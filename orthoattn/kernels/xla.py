@@ -173,11 +173,9 @@ def _backward(plan: _Plan, heads: _Heads, out: Array, log_total: Array, d_out: A
         sums = jnp.pad(d_k, new_keys), jnp.pad(d_v, new_keys), d_bias
         (d_k, d_v, d_bias), d_rows = _over_blocks(plan, rows, functools.partial(block, band), sums)
         d_q.append(d_rows)
-    d_qkv = (
-        x.astype(heads.q.dtype)
-        for x in (plan.scale * jnp.concatenate(d_q, axis=1), plan.scale * d_k, d_v)
-    )
-    return _Heads(*d_qkv, q_ids=None, kv_ids=None, bias=d_bias)  # type: ignore[misc]
+    d_qkv = plan.scale * jnp.concatenate(d_q, axis=1), plan.scale * d_k, d_v
+    q, k, v = (x.astype(heads.q.dtype) for x in d_qkv)
+    return _Heads(q, k, v, q_ids=None, kv_ids=None, bias=d_bias)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

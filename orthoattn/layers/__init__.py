@@ -26,6 +26,7 @@ PROJECTIONS.add(
     orthogonal=projections.Orthogonal,
     gaussian=projections.Gaussian,
     learned=projections.Learned,
+    frozen=projections.Frozen,
     hadamard=projections.Hadamard,
     kronecker=projections.Kronecker,
     permutation=projections.Permutation,

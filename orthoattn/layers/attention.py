@@ -14,7 +14,7 @@ from orthoattn.layers.positions import Heads, Hidden, Logits, Position
 from orthoattn.layers.weights import Linear, constant, weight
 from orthoattn.sharding import constrain
 
-_AFFINE_RATE = 4.0  # Under Adam, a constant factor on a weight multiplies its learning rate.
+AFFINE_RATE = 4.0  # Under Adam, a constant factor on a weight multiplies its learning rate.
 
 
 class Attention(nn.Module):
@@ -110,7 +110,7 @@ class Affine(nn.Module):
         if not self.enabled:
             return x
         a, b = (weight(self, name, constant(0), x.shape[-1:]) for name in ("scale", "shift"))
-        return (x * (1 + _AFFINE_RATE * a) + _AFFINE_RATE * b).astype(x.dtype)
+        return (x * (1 + AFFINE_RATE * a) + AFFINE_RATE * b).astype(x.dtype)
 
 
 class DotProductAttention(Attention):

@@ -19,8 +19,7 @@ def positions_in_documents(segment_ids: Int[Array, "batch length"]) -> Int[Array
     return jnp.where(segment_ids == 0, 0, index - jax.lax.cummax(starts, axis=1))
 
 
-@struct.dataclass
-class Context:
+class Context(struct.PyTreeNode):
     """The queries of a call and the keys that they attend to.
 
     The keys are the call's own tokens, except in a decoding step after the first (`resumed`).

@@ -18,6 +18,7 @@ class Embedding(nn.Module):
 
     vocab_size: int
     width: int
+    scaled: bool = True
 
     @nn.compact
     def table(self, dtype: Any) -> Float[Array, "vocab width"]:
@@ -35,7 +36,7 @@ class Embedding(nn.Module):
                 known = bool(jnp.all((tokens >= 0) & (tokens < self.vocab_size)))
             require(known, f"token ids must lie in [0, {self.vocab_size})")
         rows = jnp.take(self.table(dtype), constrain(tokens, "batch", "length"), axis=0)
-        return constrain(rows, "batch", "length", None) * self.width**0.5
+        return constrain(rows, "batch", "length", None) * (self.width**0.5 if self.scaled else 1)
 
     def logits(self, hidden: Hidden) -> Float[Array, "batch length vocab"]:
         table = self.table(hidden.dtype)

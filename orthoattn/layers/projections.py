@@ -77,6 +77,12 @@ class Learned(Orthogonal):
     is_orthogonal = False
 
 
+class Frozen(Orthogonal):
+    """Whatever matrix `init.run` brings, frozen as it is; without one, the same as `Orthogonal`."""
+
+    is_orthogonal = False
+
+
 class Gaussian(Orthogonal):
     """Frozen N(0, 1/width): the draw that `Orthogonal` orthogonalises."""
 

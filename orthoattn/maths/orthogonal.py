@@ -27,7 +27,7 @@ def hadamard(size: int) -> np.ndarray:
 @jax.custom_vjp
 def permute(x: Float[Array, "... n"], order: Int[Array, "n"]) -> Float[Array, "... n"]:
     """`x[..., order]`, whose gradient is the inverse gather and not a slow scatter."""
-    return x.at[..., order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(x).at[..., order].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _permute_back(order: Array, d_out: Array) -> tuple[Array, None]:

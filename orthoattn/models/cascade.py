@@ -8,7 +8,7 @@ from orthoattn.layers.cross_attention import Memory
 from orthoattn.layers.positions import Hidden
 from orthoattn.layers.reservoir import Reservoir, check_reservoir
 from orthoattn.layers.weights import Linear
-from orthoattn.models.config import TRANSFORMER_KEYS, ModelConfig
+from orthoattn.models.config import TOKEN_KEYS, ModelConfig
 from orthoattn.models.transformer import Encoder
 
 _MEMORY_SLOTS = 4
@@ -20,7 +20,7 @@ class Cascade(Encoder):
     The cost is linear in the length. A row holds one document, followed by any padding.
     """
 
-    keys = (*TRANSFORMER_KEYS, "segment_length", "spectral_radius", "leak_rate")
+    keys = (*TOKEN_KEYS, "segment_length", "spectral_radius", "leak_rate")
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:

@@ -29,6 +29,7 @@ TRANSFORMER_KEYS = (
     *("skips", "feed_forward", "frozen_layers"),
     *("num_experts", "experts_per_token", "balance_weight", "backend", "scan_layers", "remat"),
 )
+TOKEN_KEYS = (*TRANSFORMER_KEYS, "scale_embeddings")
 RandomWeights = Literal["orthogonal", "gaussian", "sparse"]
 
 
@@ -56,6 +57,7 @@ class ModelConfig:
     norm_gain: Gain = "vector"
     activation: str = "squared_relu"
     use_bias: bool = False
+    scale_embeddings: bool = True
     dropout: float = 0.0
     skips: bool = True
     feed_forward: bool = True

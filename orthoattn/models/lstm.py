@@ -37,7 +37,7 @@ class Recurrence(nn.Module):
 class LSTM(TokenNetwork):
     """`num_layers` LSTM layers with skips and norms, as the Transformer's blocks have."""
 
-    keys = ("num_layers", "dtype", "dropout")
+    keys = ("num_layers", "dtype", "dropout", "scale_embeddings")
 
     @classmethod
     def check(cls, config: ModelConfig) -> None:

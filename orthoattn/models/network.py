@@ -10,7 +10,7 @@ from orthoattn.layers.context import Context
 from orthoattn.layers.embedding import Embedding
 from orthoattn.layers.positions import Hidden
 from orthoattn.layers.weights import Linear
-from orthoattn.models.config import TRANSFORMER_KEYS, ModelConfig
+from orthoattn.models.config import TOKEN_KEYS, ModelConfig
 
 Tokens = Int[Array, "batch length"]
 
@@ -44,7 +44,7 @@ class TokenNetwork(nn.Module):
     vocab_size: int
     num_outputs: int | None = None
 
-    keys: ClassVar[tuple[str, ...]] = TRANSFORMER_KEYS  # The `model.*` keys that it reads.
+    keys: ClassVar[tuple[str, ...]] = TOKEN_KEYS  # The `model.*` keys that it reads.
     causal: ClassVar[bool] = True
 
     @classmethod
@@ -57,7 +57,9 @@ class TokenNetwork(nn.Module):
         return cls(config, vocab_size, num_outputs)
 
     def setup(self) -> None:
-        self.embedding = Embedding(self.vocab_size, self.config.d_model)
+        self.embedding = Embedding(
+            self.vocab_size, self.config.d_model, self.config.scale_embeddings
+        )
         self.head = PooledHead(self.num_outputs or 0)
 
     def body(self, x: Hidden, context: Context) -> Hidden:

@@ -1,9 +1,11 @@
 """The decoder and the encoder."""
 
+from typing import ClassVar
+
 from orthoattn.errors import require
 from orthoattn.layers.context import Context
 from orthoattn.layers.positions import Hidden
-from orthoattn.models.config import TRANSFORMER_KEYS
+from orthoattn.models.config import TOKEN_KEYS
 from orthoattn.models.network import TokenNetwork
 
 
@@ -21,7 +23,7 @@ class Decoder(TokenNetwork):
     (2, 8, 256)
     """
 
-    keys = (*TRANSFORMER_KEYS, "cache")
+    keys: ClassVar[tuple[str, ...]] = (*TOKEN_KEYS, "cache")
 
     def setup(self) -> None:
         super().setup()
@@ -34,7 +36,7 @@ class Decoder(TokenNetwork):
 class Encoder(Decoder):
     """The same blocks with no causal mask: for masked tokens, classification and regression."""
 
-    keys = TRANSFORMER_KEYS
+    keys: ClassVar[tuple[str, ...]] = TOKEN_KEYS
     causal = False
 
     def body(self, x: Hidden, context: Context) -> Hidden:

@@ -12,9 +12,12 @@ from etils import epath
 
 from orthoattn.errors import RunError, UserError
 from orthoattn.runs import hosts
+from orthoattn.runs.files import entries, stop_caching
 from orthoattn.training.layout import shardings
 
 _log = logging.getLogger(__name__)
+# Orbax logs a failed save with its traceback, and then raises it, which is where we report it.
+logging.getLogger("absl").addFilter(lambda record: "background save thread," not in str(record.msg))
 Parts = dict[str, Any]  # The fields of a `TrainState`, or some of them, by name.
 
 
@@ -26,7 +29,7 @@ def _inspect(parts: Parts) -> tuple[Parts, jax.Array]:
     """
 
     def checksum(part: Any) -> jax.Array:
-        words = (jax.lax.bitcast_convert_type(x, jnp.uint32) for x in jax.tree.leaves(part))
+        words = (x.view(f"uint{8 * x.itemsize}") for x in jax.tree.leaves(part))
         return sum((x.sum(dtype=jnp.uint32) for x in words), jnp.uint32(0))
 
     size = sum(jnp.sum(jnp.square(x)) for x in jax.tree.leaves(parts["params"]))
@@ -38,15 +41,15 @@ class Checkpoints:
 
     def __init__(self, workdir: epath.Path) -> None:
         self.folder = workdir / "checkpoints"
+        stop_caching(self.folder)
         self._writer: Any = None
         self._tidy: Callable[[], None] | None = None  # Due once the save in progress is whole.
 
-    def _entries(self) -> list[epath.Path]:
-        return list(self.folder.iterdir()) if self.folder.exists() else []
-
     def steps(self) -> list[int]:
         """The steps whose saving was completed, newest first."""
-        numbered = (path for path in self._entries() if path.name.isdecimal() and path.is_dir())
+        numbered = (
+            path for path in entries(self.folder) if path.name.isdecimal() and path.is_dir()
+        )
         whole = (int(path.name) for path in numbered if ocp.utils.is_checkpoint_finalized(path))
         return sorted(whole, reverse=True)
 
@@ -54,7 +57,8 @@ class Checkpoints:
         self, target: Callable[[int], Parts], steps: Sequence[int] | None = None
     ) -> tuple[int, Parts]:
         """Reads the first of `steps` that is whole, laid out as `target(step)` asks."""
-        steps = self.steps() if steps is None else steps
+        # The hosts must try the same steps, even if a trainer is adding some meanwhile.
+        steps = hosts.gather(self.steps() if steps is None else list(steps))[0]
         if not steps:
             raise UserError(f"{self.folder} holds no checkpoint yet")
         for step in steps:
@@ -71,7 +75,7 @@ class Checkpoints:
 
     def warn_of_unfinished(self) -> None:
         whole = set(map(str, self.steps()))
-        for path in self._entries():
+        for path in entries(self.folder):
             if path.name[0].isdecimal() and path.name not in whole:
                 _log.warning("ignoring the half-written checkpoint %s", path)
 
@@ -101,7 +105,11 @@ class Checkpoints:
         if not usable:
             raise FloatingPointError(f"the weights became non-finite at step {step}")
         self.wait()
-        self._writer = self._writer or ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+        # If making the folder failed in the background, the writes would wait for it.
+        self._writer = self._writer or ocp.AsyncCheckpointer(
+            ocp.PyTreeCheckpointHandler(),
+            async_options=ocp.options.AsyncOptions(create_directories_asynchronously=False),
+        )
         with self._explained():
             item = _stored(parts, jax.tree.map(int, checksums))
             self._writer.save(self.folder / str(step), item, force=True)
@@ -112,7 +120,7 @@ class Checkpoints:
         """Later steps than the one just saved are leftovers that could not be read."""
         earlier = [step for step in self.steps() if step < newest]
         kept = {str(step) for step in (newest, *earlier[: keep - 1], *protected)}
-        for path in self._entries():
+        for path in entries(self.folder):
             if path.name.partition(".orbax")[0].isdecimal() and path.name not in kept:
                 path.rmtree()
 

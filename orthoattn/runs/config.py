@@ -33,6 +33,17 @@ class CheckpointConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class InitConfig:
+    """Another work folder, whose weights and tokenizer this run starts from."""
+
+    run: str | None = None
+    checkpoint: str = "latest"
+
+    def __post_init__(self) -> None:
+        require(self.run or self.checkpoint == "latest", "init.checkpoint needs init.run")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class LogConfig:
     wandb_project: str | None = None
     profile_after: int | None = None
@@ -47,6 +58,7 @@ class LogConfig:
 class Config(Recipe, Setup):
     """Every setting of a run. Make one with `load_config`; `docs/config.md` lists the keys."""
 
+    init: InitConfig = dataclasses.field(default_factory=InitConfig)
     checkpoint: CheckpointConfig = dataclasses.field(default_factory=CheckpointConfig)
     log: LogConfig = dataclasses.field(default_factory=LogConfig)
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
@@ -69,6 +81,10 @@ class Config(Recipe, Setup):
             f"eval.stride={self.eval.stride} cannot exceed data.seq_len={length}",
         )
         require(
+            self.init.run is None or self.train.qk_draws == 1,
+            "train.qk_draws cannot pick among draws when init.run brings the weights",
+        )
+        require(
             self.eval.every or not self.checkpoint.keep_best,
             "checkpoint.keep_best needs validation, which eval.every=0 turns off",
         )
@@ -78,7 +94,7 @@ class Config(Recipe, Setup):
 
     def flat(self) -> dict[str, Any]:
         """Each dotted key's value."""
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, value in dataclasses.asdict(self).items():
             is_section = isinstance(value, dict)
             flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}

@@ -14,10 +14,12 @@ import yaml
 from etils import epath
 
 from orthoattn.errors import UserError, require, suggestion
-from orthoattn.runs.config import FORMAT_VERSION, Config
+from orthoattn.runs.config import FORMAT_VERSION, Config, is_launch_key
+from orthoattn.runs.files import absolute
 from orthoattn.runs.yaml_settings import MAX_DEPTH, Setting, read_file, read_override
 
 PathLike = str | os.PathLike[str]
+_NOT_INHERITED = ("model.network", "model.dropout", "model.dtype", "model.frozen_layers")
 
 
 def load_config(config: PathLike | Config = "quickstart", *overrides: str) -> Config:
@@ -30,7 +32,7 @@ def load_config(config: PathLike | Config = "quickstart", *overrides: str) -> Co
         settings = {key: Setting(value, "") for key, value in config.flat().items()}
     else:
         settings = _read_with_includes(_locate(os.fspath(config)), ())
-    return _build(settings | dict(map(read_override, overrides)))
+    return _build(settings | _with_source_model(dict(map(read_override, overrides))))
 
 
 def to_yaml(config: Config) -> str:
@@ -69,6 +71,8 @@ def _read_with_includes(path: epath.Path, chain: tuple[str, ...]) -> dict[str, S
             f"{version.origin}: format_version {version.value} is unknown to this orthoattn, "
             f"which reads version {FORMAT_VERSION}; upgrade orthoattn",
         )
+    else:  # A resolved config is whole already, and must outlive the run that it started from.
+        settings = _with_source_model(settings)
     include = settings.pop("include", None)
     if include is None:
         return settings
@@ -80,10 +84,26 @@ def _read_with_includes(path: epath.Path, chain: tuple[str, ...]) -> dict[str, S
     return _read_with_includes(parent, (*chain, name)) | settings
 
 
+def _with_source_model(settings: dict[str, Setting]) -> dict[str, Setting]:
+    """`init.run` brings its model's shape and its tokenizer, beneath the keys set beside it."""
+    source = settings.get("init.run")
+    if source is None or not isinstance(source.value, str):
+        return settings
+    path = absolute(source.value) / "config.yaml"
+    require(path.exists(), f"init.run={source.value} is not a work folder: it has no config.yaml")
+    shape = {
+        key: setting
+        for key, setting in _read_with_includes(path, ()).items()
+        if key.startswith("model.") and key not in _NOT_INHERITED and not is_launch_key(key)
+    }
+    tokenizer = {"data.tokenizer": source, "data.vocab_size": Setting(None, "")}
+    return shape | (tokenizer if (path.parent / "tokenizer").exists() else {}) | settings
+
+
 @functools.cache
 def key_types() -> dict[str, Any]:
     """The type of every dotted key."""
-    types = {}
+    types: dict[str, Any] = {}
     for name, kind in typing.get_type_hints(Config).items():
         if dataclasses.is_dataclass(kind):
             types |= {f"{name}.{key}": hint for key, hint in typing.get_type_hints(kind).items()}

@@ -1,6 +1,7 @@
-"""Writing files whole, on a disk or in a bucket."""
+"""File operations that behave alike on a disk and in a bucket."""
 
 import os
+from typing import Any
 
 from etils import epath
 
@@ -9,6 +10,23 @@ from orthoattn.data import files
 
 def absolute(path: str | os.PathLike[str]) -> epath.Path:
     return files.absolute(files.as_path(path))
+
+
+def stop_caching(path: epath.Path) -> None:
+    """Makes a bucket's client see what others write: other hosts, and Orbax's own client.
+
+    gcsfs keeps each listing for ever, sizes included, and epath has no switch for that.
+    """
+    backend: Any = getattr(path, "_backend", None)
+    if files.is_remote(path) and hasattr(backend, "fs"):
+        listings = backend.fs(path).dircache
+        listings.use_listings_cache = False
+        listings.clear()
+
+
+def entries(folder: epath.Path) -> list[epath.Path]:
+    """What a folder holds. In a bucket an empty folder does not exist."""
+    return list(folder.iterdir()) if folder.exists() else []
 
 
 def write_whole(path: epath.Path, data: bytes) -> None:

@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
+import os
+import re
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -14,12 +17,15 @@ from jax.experimental import multihost_utils
 
 from orthoattn.errors import RunError, UserError, require, require_positive
 
-_MESSAGE_BYTES = 8192
+_PIECE_BYTES = 1024
+# JAX stops at the check after the latest one. Counting from 0, not by steps, gives a SIGTERM
+# that came during start-up a check to stop at.
+_stop_checks = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DistributedConfig:
-    """Either a `cluster` that JAX can detect, or a `coordinator` with this process's place."""
+    """Either a `cluster` to detect, or a `coordinator` with this process's place."""
 
     cluster: Literal["none", "tpu", "slurm"] = "none"
     coordinator: str | None = None
@@ -49,26 +55,54 @@ class DistributedConfig:
 def join(config: DistributedConfig) -> None:
     """Connects the processes. Only `cluster=tpu` may ask a cloud metadata server."""
     if (config.cluster != "none" or config.coordinator) and not jax.distributed.is_initialized():
-        local = (config.coordinator or "").startswith(("127.", "localhost:", "[::1]"))
+        given = {
+            "coordinator_address": config.coordinator,
+            "num_processes": config.num_processes,
+            "process_id": config.process_id,
+        }
+        place = _slurm_place() if config.cluster == "slurm" else {}
+        place |= {name: value for name, value in given.items() if value is not None}
+        if place.get("coordinator_address", "").startswith(("127.", "localhost:", "[::1]")):
+            # JAX would listen on every interface.
+            place["coordinator_bind_address"] = place["coordinator_address"]
         try:
             jax.distributed.initialize(
-                config.coordinator,
-                config.num_processes,
-                config.process_id,
-                cluster_detection_method={"none": "deactivate", "slurm": "slurm"}.get(
-                    config.cluster
-                ),
-                coordinator_bind_address=config.coordinator if local else None,
+                **place,
+                cluster_detection_method=None if config.cluster == "tpu" else "deactivate",
                 heartbeat_timeout_seconds=config.timeout,
             )
-        except (KeyError, ValueError) as error:
+        except ValueError as error:
             raise UserError(
                 f"distributed.cluster={config.cluster} was not found: {error}"
             ) from error
+        gather(None)  # CPUs get 30 s to make their first contact, so make it while in step.
     require(
         jax.process_count() == 1 or jax.distributed.is_initialized(),
         "this slice has several hosts: set distributed.cluster=tpu on each",
     )
+
+
+def _slurm_place() -> dict[str, Any]:
+    """This task's place in its job step. JAX's own reading gives a task one GPU, even if alone."""
+
+    def read(name: str) -> str:
+        require(
+            name in os.environ,
+            f"distributed.cluster=slurm needs {name}, which is not set: launch with srun",
+        )
+        return os.environ[name]
+
+    # The first host of "gpu[07-09,12],login1" is "gpu07".
+    host = re.sub(r"\[(\d+)[^]]*]", r"\1", read("SLURM_STEP_NODELIST")).partition(",")[0]
+    port = 2**16 - 2**12 + int(read("SLURM_JOB_ID")) % 2**12
+    tasks = int(read("SLURM_NTASKS"))
+    shares_node = tasks > int(read("SLURM_STEP_NUM_NODES"))
+    return {
+        "coordinator_address": f"{host}:{port}",
+        "num_processes": tasks,
+        "process_id": int(read("SLURM_PROCID")),
+        "local_device_ids": [int(read("SLURM_LOCALID"))] if shares_node else None,
+    }
 
 
 def is_first() -> bool:
@@ -76,13 +110,19 @@ def is_first() -> bool:
 
 
 def gather(value: Any) -> list[Any]:
-    """Each process's value, which must be a little JSON. It waits for all of them."""
+    """Each process's value, which must be JSON. It waits for all of them."""
     if jax.process_count() == 1:
         return [value]
-    text = json.dumps(value).encode().ljust(_MESSAGE_BYTES)
-    assert len(text) == _MESSAGE_BYTES
-    rows = multihost_utils.process_allgather(np.frombuffer(text, np.uint8))
-    return [json.loads(row.tobytes()) for row in rows]
+    text = json.dumps(value).encode()
+    rows = [b""] * jax.process_count()
+    # In pieces of one size, so that one compiled exchange serves all. JSON text holds no NUL.
+    for start in itertools.count(0, _PIECE_BYTES):
+        piece = np.frombuffer(text[start : start + _PIECE_BYTES].ljust(_PIECE_BYTES, b"\0"), "u1")
+        pieces = multihost_utils.process_allgather(piece)
+        rows = [row + more.tobytes() for row, more in zip(rows, pieces, strict=True)]
+        if not pieces[:, -1].any():
+            break
+    return [json.loads(row.rstrip(b"\0")) for row in rows]
 
 
 @contextlib.contextmanager
@@ -91,7 +131,7 @@ def together() -> Iterator[None]:
     try:
         yield
     except (UserError, RunError, OSError) as error:
-        gather([isinstance(error, UserError), str(error)[:600]])
+        gather([isinstance(error, UserError), str(error)])
         raise
     for process, failure in enumerate(gather(None)):
         if failure:
@@ -99,25 +139,34 @@ def together() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[int], int]]:
-    """Yields a function of the step: the number of the signal that asks to stop there, or 0.
+def stop_requests() -> Iterator[Callable[[], int]]:
+    """Yields a function to call once a step: the number of the signal that asks to stop, or 0.
 
-    A SIGTERM to any process stops all at the same step, with no wait on other steps.
+    A signal to any process stops all at the same step, with no wait on other steps.
     """
-    if jax.process_count() > 1:  # JAX's runtime already listens for SIGTERM.
-        yield lambda step: signal.SIGTERM * multihost_utils.reached_preemption_sync_point(step)
-        return
-    received = [0]
+    several = jax.process_count() > 1
+    received = 0
     previous: dict[int, Any] = {}
 
     def note(number: int, frame: Any) -> None:
-        received[0] = number
+        nonlocal received
+        received = number
         signal.signal(signal.SIGINT, previous[signal.SIGINT])  # A second Ctrl-C does not wait.
+        if several:
+            signal.raise_signal(signal.SIGTERM)
+
+    def requested() -> int:
+        if not several:
+            return received
+        agreed = multihost_utils.reached_preemption_sync_point(next(_stop_checks))
+        return (received or signal.SIGTERM) if agreed else 0
 
     if threading.current_thread() is threading.main_thread():
-        previous |= {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM)}
+        # Among several processes SIGTERM belongs to JAX's runtime, which tells the others.
+        numbers = [signal.SIGINT] if several else [signal.SIGINT, signal.SIGTERM]
+        previous |= {number: signal.signal(number, note) for number in numbers}
     try:
-        yield lambda step: received[0]
+        yield requested
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from orthoattn import sharding
-from orthoattn.errors import RunError
+from orthoattn.errors import RunError, require
 from orthoattn.kernels import cpu
 from orthoattn.models.closed_form import ClosedForm
 from orthoattn.runs import hosts, lock
@@ -18,6 +18,7 @@ from orthoattn.runs.config import Config
 from orthoattn.runs.config_loading import load_config
 from orthoattn.runs.loop import Loop
 from orthoattn.runs.run import Run, evaluator
+from orthoattn.runs.warm_start import warm_start
 from orthoattn.runs.workdir import WorkFolder
 from orthoattn.tasks import TASKS
 from orthoattn.tasks.base import Dataset
@@ -88,6 +89,8 @@ def _train_locked(config: Config, folder: WorkFolder) -> Run:
         with batches(0) as source:
             probe = list(itertools.islice(source, _PROBE_BATCHES * (config.train.qk_draws > 1)))
         step, state = 0, trainer.initial_state(probe)
+        if config.init.run is not None:
+            state = state.replace(**warm_start(config, state.variables))
     with hosts.together():
         if hosts.is_first():
             folder.write(config, dataset, task.schema, step)
@@ -120,7 +123,14 @@ def _open_data(config: Config, folder: WorkFolder, resuming: bool) -> Dataset:
     if not resuming:
         if (folder.path / "config.yaml").exists():
             folder.record(), folder.config()  # A newer format is refused, not overwritten.
-        return open_data(config)
+        if config.init.run is None:
+            return open_data(config)
+        dataset, given = open_data(config), WorkFolder(config.init.run).record()["tokenizer"]
+        require(
+            not (given and dataset.tokenizer) or dataset.tokenizer.fingerprint == given,
+            f"data.tokenizer={config.data.tokenizer} is not the tokenizer of init.run",
+        )
+        return dataset
     folder.check_resume(config)
     dataset = open_data(config, folder.tokenizer())
     folder.check_data(config, dataset.fingerprint)

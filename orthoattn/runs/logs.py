@@ -4,20 +4,23 @@ import contextlib
 import json
 import logging
 import math
+import numbers
 import os
+import pathlib
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from etils import epath
 
 from orthoattn.data.files import is_remote
-from orthoattn.errors import UserError
+from orthoattn.errors import UserError, import_extra
 from orthoattn.runs.config import Config
-from orthoattn.runs.files import write_whole
+from orthoattn.runs.files import entries, write_whole
 
 Row = dict[str, Any]
 _UPLOAD_SECONDS = 30
@@ -44,9 +47,18 @@ def best_step(rows: list[Row]) -> int | None:
     return min(scored, key=lambda row: row["valid_loss"])["step"] if scored else None
 
 
+def numbers_among(results: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out what is no curve's point, such as predictions and text."""
+    return {
+        name: value
+        for name, value in results.items()
+        if isinstance(value, numbers.Real) or (isinstance(value, jax.Array) and not value.ndim)
+    }
+
+
 def as_row(step: int, metrics: dict[str, Any]) -> Row:
     """Plain JSON, with a vector spread over numbered keys and null for what is not finite."""
-    flat = {}
+    flat: Row = {}
     for name, value in metrics.items():
         value = np.asarray(value).tolist()
         is_vector = isinstance(value, list)
@@ -87,10 +99,11 @@ class MetricsLog:
         self._lines = _GrowingFile(workdir / "metrics.jsonl", b"".join(map(_json_line, rows)))
         folder = workdir / "tensorboard"
         folder.mkdir(exist_ok=True)
-        for old in folder.glob("events.out.tfevents.*.orthoattn"):
-            old.unlink()
+        for old in entries(folder):
+            if old.name.endswith((".orthoattn", ".orthoattn.partial")):
+                old.unlink()
         path = folder / f"events.out.tfevents.{int(time.time())}.orthoattn"
-        self._events = _GrowingFile(path, b"".join(map(_event, [None, *rows])))
+        self._events = _GrowingFile(path, _header() + b"".join(map(_event, rows)))
 
     def write(self, row: Row) -> None:
         self._lines.append(_json_line(row))
@@ -105,36 +118,56 @@ def _json_line(row: Row) -> bytes:
     return json.dumps(row).encode() + b"\n"
 
 
-def _event(row: Row | None) -> bytes:
-    """One record of an event file, or its header. `SummaryWriter` itself can only append."""
+def _header() -> bytes:
+    """The start of a session makes a running TensorBoard drop what it read of earlier ones."""
+    return _record(file_version="brain.Event:2") + _record(session_log={"status": "START"})
+
+
+def _event(row: Row) -> bytes:
+    values = [{"tag": k, "simple_value": v} for k, v in numbers_among(row).items() if k != "step"]
+    return _record(step=row["step"], summary={"value": values})
+
+
+def _record(**fields: Any) -> bytes:
+    """One record of an event file. `SummaryWriter` itself can only append."""
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c
 
-    event = Event(wall_time=time.time())
-    if row is None:
-        event.file_version = "brain.Event:2"
-    else:
-        event.step = row["step"]
-        for name, value in row.items():
-            if name != "step" and isinstance(value, int | float):
-                event.summary.value.add(tag=name, simple_value=value)
-    data = event.SerializeToString()
-    fields = len(data).to_bytes(8, "little"), data
-    return b"".join(x + masked_crc32c(x).to_bytes(4, "little") for x in fields)
+    data = Event(wall_time=time.time(), **fields).SerializeToString()
+    parts = len(data).to_bytes(8, "little"), data
+    return b"".join(x + masked_crc32c(x).to_bytes(4, "little") for x in parts)
 
 
 @contextlib.contextmanager
-def weights_and_biases(config: Config, workdir: epath.Path) -> Iterator[Any]:
+def weights_and_biases(config: Config, workdir: epath.Path) -> Iterator[Callable[[Row], None]]:
     """Yields a function that sends a row. The launches of one work folder form a group."""
+    wandb = import_extra("wandb", "wandb", "log.wandb_project")
     try:
-        import wandb
-    except ImportError as error:
-        raise UserError("log.wandb_project needs the extra: pip install '.[wandb]'") from error
-    with wandb.init(
-        project=config.log.wandb_project,
-        name=workdir.name,
-        group=f"{workdir.name}-{uuid.uuid5(uuid.NAMESPACE_URL, str(workdir)).hex[:8]}",
-        config=config.flat(),
-        dir=tempfile.gettempdir() if is_remote(workdir) else os.fspath(workdir),
-    ) as run:
+        run = wandb.init(
+            project=config.log.wandb_project,
+            name=workdir.name,
+            group=f"{workdir.name}-{uuid.uuid5(uuid.NAMESPACE_URL, str(workdir)).hex[:8]}",
+            config=config.flat(),
+            dir=tempfile.gettempdir() if is_remote(workdir) else os.fspath(workdir),
+        )
+    except wandb.Error as error:
+        raise UserError(f"log.wandb_project: W&B did not start: {error}") from error
+    status = 1
+    try:  # Not `with run`, which prints a traceback for every error, even a stop on request.
         yield lambda row: run.log({k: v for k, v in row.items() if k != "step"}, step=row["step"])
+        status = 0
+    finally:
+        run.finish(exit_code=status)
+
+
+@contextlib.contextmanager
+def profile(workdir: epath.Path) -> Iterator[None]:
+    """Traces into the TensorBoard folder, by way of a local one: the profiler knows no buckets."""
+    with tempfile.TemporaryDirectory() as local:
+        with jax.profiler.trace(local):
+            yield
+        for file in pathlib.Path(local).rglob("*"):
+            if file.is_file():
+                target = workdir / "tensorboard" / file.relative_to(local)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                write_whole(target, file.read_bytes())

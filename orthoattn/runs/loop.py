@@ -12,7 +12,7 @@ from etils import epath
 
 from orthoattn.errors import Interrupted, RunError
 from orthoattn.layers.weights import Variables
-from orthoattn.runs import console, hosts, logs
+from orthoattn.runs import console, hosts, lock, logs
 from orthoattn.runs.checkpoints import Checkpoints
 from orthoattn.runs.config import Config
 from orthoattn.training import fitting
@@ -71,7 +71,7 @@ class Loop:
                         compiled = compiled if done == start else self.trainer.compile(done)
                 self._profile(profiler, state, done)
                 state, metrics = compiled.run(state, layout.place(next(batches)))
-                signal = stop_signal(done + 1) if done + 1 < steps else 0
+                signal = stop_signal() if done + 1 < steps else 0
                 try:
                     self._after_step(state, metrics, done + 1, must_save=bool(signal))
                 except FloatingPointError as error:
@@ -132,12 +132,14 @@ class Loop:
             raise FloatingPointError(
                 f"the loss or its gradient became non-finite at step {diverged_at}"
             )
+        lock.check_held(self.workdir)
         self.checkpoints.check()
         if logging_now:
             self._write(step, jax.device_get(metrics) | self._clock.lap(step, self.tokens_per_step))
         with self._clock.paused():
             if validate:
-                self._write(step, {f"valid_{k}": v for k, v in validate(state.variables).items()})
+                scores = logs.numbers_among(validate(state.variables))
+                self._write(step, {f"valid_{name}": value for name, value in scores.items()})
             best = None
             if config.checkpoint.keep_best and (validate or saving):
                 best = hosts.gather(logs.best_step(self._rows))[0]
@@ -155,13 +157,17 @@ class Loop:
         first, length = self.config.log.profile_after, self.config.log.profile_steps
         if first is not None and done in (first, first + length):
             jax.block_until_ready(state)
-            profiler.close()
-            if done == first:
-                profiler.enter_context(jax.profiler.trace(str(self.workdir / "tensorboard")))
+            with self._clock.paused():
+                profiler.close()
+                if done == first:
+                    profiler.enter_context(logs.profile(self.workdir))
 
     def _diverged(self, error: FloatingPointError) -> RunError:
         self._sync()
         self.checkpoints.wait()
         kept = self.checkpoints.steps()
         saved = f"The last good checkpoint is step {kept[0]}" if kept else "Nothing was saved"
-        return RunError(f"{error} (NaN or infinity). {saved}; try a lower train.learning_rate")
+        return RunError(
+            f"{error} (NaN or infinity). {saved}; "
+            "try a lower train.learning_rate, in a new work folder"
+        )

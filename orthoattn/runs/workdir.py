@@ -61,10 +61,19 @@ class WorkFolder:
     def check_resume(self, config: Config) -> None:
         """Refuses settings that would make the run another run. `check_data` judges the files."""
         stored = self.config()
+        require(
+            self.record()["data_fingerprint"],
+            f"{self.path} holds an imported model: train elsewhere, with init.run={self.path}",
+        )
         changed = differences(stored, config)
-        for key in ("data.path", "data.text_field"):
+        for key in ("data.path", "data.text_field", "init.run"):
             changed.pop(key, None)
-        if config.data.tokenizer not in _TOKENIZER_KINDS:
+        if bool(stored.init.run) != bool(config.init.run):
+            changed["init.run"] = stored.init.run, config.init.run
+        if (
+            config.data.tokenizer not in _TOKENIZER_KINDS
+            and absolute(config.data.tokenizer).exists()
+        ):
             named = load_tokenizer(config.data.tokenizer).fingerprint
             changed["data.tokenizer"] = stored.data.tokenizer, f"{config.data.tokenizer} (differs)"
             if named == self.record()["tokenizer"]:
@@ -76,7 +85,7 @@ class WorkFolder:
         require(
             not changed,
             f"{self.path} holds another run. These settings differ:{lines}\n"
-            f"Choose another work folder, or resume with {self.path / 'config.yaml'} as the config.",
+            f"Choose another work folder, or resume with {self.path} as the config.",
         )
         if longer:
             _log.warning(
@@ -123,7 +132,8 @@ def _portable(config: Config) -> Config:
         else anchored(data.tokenizer),
         cache_dir=data.cache_dir and anchored(data.cache_dir),
     )
-    return dataclasses.replace(config, data=data, distributed=DistributedConfig())
+    init = dataclasses.replace(config.init, run=config.init.run and anchored(config.init.run))
+    return dataclasses.replace(config, data=data, init=init, distributed=DistributedConfig())
 
 
 def _describe_launch(step: int) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from orthoattn.data.examples.dataset import Examples
 from orthoattn.data.examples.pairs import ID_KEYS, Pairs, pair_examples
 from orthoattn.data.examples.parallel import Parallel, read_parallel
 from orthoattn.data.examples.splitting import hold_out
-from orthoattn.data.extras import optional
+from orthoattn.errors import import_extra
 from orthoattn.models.beam_search import beam_search
 from orthoattn.models.losses import cross_entropy
 from orthoattn.tasks.base import (
@@ -45,7 +45,7 @@ class Translation(Task):
         cls, setup: Setup, tokenizer: Tokenizer | None = None, whole_as: str | None = None
     ) -> Examples[Pairs]:
         cls.report_unused(setup)
-        optional("sacrebleu", "BLEU")  # Better to learn of it now than at the first validation.
+        import_extra("sacrebleu", "tasks", "BLEU")  # Now, and not at the first validation.
         languages = setup.translation.source, setup.translation.target
         splits = read_parallel(only_path(setup), *languages, whole_as)
         if not whole_as:
@@ -69,8 +69,10 @@ class Translation(Task):
         return dataset.eval_batches(split, batch_size=batch_size, rows=rows)
 
     def measure(self, model: Any, batch: Batch) -> tuple[Array, Array, Array]:
+        unbound, variables = model.unbind()
         translations = beam_search(
-            *model.unbind(),
+            unbound,
+            variables,
             batch["source"],
             batch["source_segment_ids"],
             separator=self.schema["separator"],
@@ -122,6 +124,6 @@ def _loss(model: Any, batch: Batch, smoothing: float) -> Float[Array, ""]:
 def _bleu(texts: list[str], references: list[str], language: str) -> dict[str, Any]:
     # Chinese has no spaces to split at; sacreBLEU's Japanese and Korean rules need more packages.
     rules = {"zh": "zh", "ja": "char", "ko": "char"}.get(language.lower(), "13a")
-    bleu = optional("sacrebleu", "BLEU").BLEU(tokenize=rules)
+    bleu = import_extra("sacrebleu", "tasks", "BLEU").BLEU(tokenize=rules)
     score = bleu.corpus_score(texts, [references]).score
     return {"bleu": score, "bleu_signature": str(bleu.get_signature())}

@@ -12,12 +12,11 @@ from orthoattn.errors import UserError
     [
         ({"path": ""}, "data.path is empty"),
         ({"path": ()}, "data.path is empty"),
-        ({"path": "tfds:lm1b"}, "data.path=tfds:lm1b.*not supported"),
+        ({"path": "tfds:"}, "data.path=tfds: lacks the name"),
         ({"path": "builtin:wiki"}, "data.path.*builtin:pydoc"),
         ({"path": ("a", "b"), "weights": (1.0,)}, "data.weights.*2 corpora"),
         ({"path": ("a", "b"), "weights": (1.0, 0.0)}, "data.weights must be positive"),
         ({"weights": (float("nan"),)}, "data.weights must be positive"),
-        ({"vocab_size": 2048}, "data.vocab_size=2048 contradicts"),
         ({"tokenizer": "bpe", "vocab_size": 256}, "data.vocab_size must be at least 260"),
         ({"seq_len": 0}, "data.seq_len"),
         ({"workers": 0}, "data.workers"),

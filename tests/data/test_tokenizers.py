@@ -150,8 +150,15 @@ def test_a_saved_tokenizer_loads_as_it_was(tmp_path, write, load, prose, kind):
     for place in (tmp_path / "run", tmp_path / "run/tokenizer"):
         assert load_tokenizer(place).encode(prose(9, 1)) == corpus.tokenizer.encode(prose(9, 1))
         assert load(path, tokenizer=str(place)).fingerprint == corpus.fingerprint
-    with pytest.raises(UserError, match=r"data\.vocab_size=7 contradicts"):
-        load(path, tokenizer=str(tmp_path / "run"), vocab_size=7)
+
+
+def test_a_size_that_the_tokenizer_cannot_take_is_reported(write, load, tmp_path, caplog):
+    path = write("a.txt", "some text\n" * 20)
+    load(path).tokenizer.save(tmp_path / "run")
+    assert "has no effect" not in caplog.text
+    for name in ("bytes", str(tmp_path / "run")):
+        assert load(path, tokenizer=name, vocab_size=2048).tokenizer.vocab_size == 256
+        assert f"data.vocab_size=2048 has no effect: data.tokenizer={name} has 256" in caplog.text
 
 
 def test_a_given_tokenizer_replaces_the_configured_one(write, load, trained):

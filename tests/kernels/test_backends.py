@@ -45,7 +45,9 @@ TARGETS = [
     target("pallas_tpu", "float32", marks=needs("tpu")),
     target("pallas_tpu", "bfloat16", marks=needs("tpu")),
     target("pallas_gpu", "bfloat16", lacks=("t5",), marks=needs("gpu")),
-    target("cudnn", "bfloat16", lacks=("t5", "alibi"), marks=needs("gpu")),
+    target(
+        "cudnn", "bfloat16", lacks=("t5", "alibi", "unequal causal lengths"), marks=needs("gpu")
+    ),
 ]
 
 
@@ -123,11 +125,12 @@ def assert_matches_reference(target, case):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("target", TARGETS)
 def test_output_and_gradients_match_the_reference(target, name):
-    if CASES[name].bias in target.lacks:
+    case = CASES[name]
+    if case.bias in target.lacks or (case.kv_length and "unequal causal lengths" in target.lacks):
         with pytest.raises(ValueError, match=f"{target.backend} attention backend cannot"):
-            assert_matches_reference(target, CASES[name])
+            assert_matches_reference(target, case)
     else:
-        assert_matches_reference(target, CASES[name])
+        assert_matches_reference(target, case)
 
 
 @pytest.mark.parametrize("target", TARGETS)

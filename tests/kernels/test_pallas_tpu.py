@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +14,6 @@ from orthoattn.kernels.pallas_tpu import BlockSizes, Tiling
 from orthoattn.kernels.pallas_tpu.backend import make_plan
 from orthoattn.kernels.pallas_tpu.logits import band_offsets
 from orthoattn.kernels.request import Request
-
-# The interpreter's callbacks wait for copies on XLA's thread pool: one thread alone deadlocks.
-os.environ.setdefault("PJRT_NPROC", "4")
 
 ONE_TILE = BlockSizes(block=128)
 TILED = BlockSizes(block=256, forward=Tiling(128, 256, lead=1), backward=Tiling(256, 128))

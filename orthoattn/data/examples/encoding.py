@@ -28,7 +28,8 @@ def tokenizer_for(config: DataConfig, columns: Sequence[Sequence[str]]) -> Token
 def encode(texts: Sequence[str], tokenizer: Tokenizer, config: DataConfig) -> Ragged:
     """The ids that `tokenizer.encode` gives each text."""
     dtype = token_dtype(tokenizer.vocab_size)
-    values, lengths = [np.empty(0, dtype)], []
+    values = [np.empty(0, dtype)]
+    lengths: list[int] = []
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         pieces = [piece for text in texts[start : start + _TEXTS_AT_ONCE] for piece in cut(text)]
         parts = tokenizer.encode_pieces(pieces, workers=worker_count(config))

@@ -14,10 +14,9 @@ from orthoattn.data.examples.config import ExamplesConfig, ImagesConfig
 from orthoattn.data.examples.dataset import hash_arrays
 from orthoattn.data.examples.folders import read_folders, read_only_feature
 from orthoattn.data.examples.labelled import Example, Inputs, Splits
-from orthoattn.data.extras import optional
 from orthoattn.data.files import open_binary
 from orthoattn.data.tfds import TfdsSource, is_tfds
-from orthoattn.errors import UserError, require
+from orthoattn.errors import UserError, import_extra, require
 
 _EXTENSIONS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp")
 _IDX_IMAGES = re.compile(r"(.*)images[-._]idx3[-._]ubyte")
@@ -95,17 +94,21 @@ def _read_idx(file: epath.Path, dimensions: int) -> np.ndarray:
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 
 
+def _pillow(module: str) -> Any:
+    return import_extra(f"PIL.{module}", "tasks", "reading or resizing images")
+
+
 def _fit_array(example: Example, config: ImagesConfig) -> np.ndarray:
     pixels = example.input
     require(pixels.dtype == np.uint8, f"{example.origin}: pixels must be bytes, not {pixels.dtype}")
     if pixels.shape == (config.size, config.size, config.channels):
         return pixels
     plain = pixels[..., 0] if pixels.shape[-1] == 1 else pixels
-    return _fit(optional("PIL.Image", "Resizing images").fromarray(plain), config)
+    return _fit(_pillow("Image").fromarray(plain), config)
 
 
 def _read_file(file: epath.Path, config: ImagesConfig) -> np.ndarray:
-    images, operations = (optional(f"PIL.{m}", "Reading images") for m in ("Image", "ImageOps"))
+    images, operations = _pillow("Image"), _pillow("ImageOps")
     with open_binary(file) as stream:
         content = stream.read()
     try:

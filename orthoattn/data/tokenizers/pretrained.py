@@ -3,10 +3,11 @@
 import abc
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from orthoattn.data.pieces import Piece
 from orthoattn.data.tokenizers.base import Ids, Tokenizer
-from orthoattn.errors import UserError
+from orthoattn.errors import UserError, import_extra
 
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 
@@ -68,13 +69,17 @@ class HuggingFace(_Pretrained):
     model_file = "tokenizer.json"
 
     def __init__(self, model: bytes) -> None:
-        try:
-            import tokenizers
-        except ImportError as error:
-            raise UserError("a tokenizer.json needs: pip install 'orthoattn[hf]'") from error
-
+        tokenizers = import_extra("tokenizers", "hf", "a tokenizer.json")
         super().__init__(model)
-        self._tokenizer = tokenizers.Tokenizer.from_str(model.decode("utf-8-sig")).compile()
+        self._tokenizer = tokenizers.Tokenizer.from_str(model.decode("utf-8-sig"))
+        self._options: dict[str, Any] = {"add_special_tokens": False}
+        if hasattr(self._tokenizer, "compile"):
+            self._tokenizer = self._tokenizer.compile()
+            self._options |= {"encode_special_tokens": True, "padding": None, "truncation": None}
+        else:  # tokenizers 0.x, which `transformers` holds an environment to.
+            self._tokenizer.encode_special_tokens = True
+            self._tokenizer.no_padding()
+            self._tokenizer.no_truncation()
         vocabulary = self._tokenizer.get_vocab()
         end = next((vocabulary[token] for token in _END_TOKENS if token in vocabulary), None)
         self._set_separator(end, max(vocabulary.values()) + 1)
@@ -86,13 +91,7 @@ class HuggingFace(_Pretrained):
             return list(pool.map(self._encode_one, texts))
 
     def _encode_one(self, text: str) -> list[int]:
-        return self._tokenizer.encode(
-            text,
-            add_special_tokens=False,
-            encode_special_tokens=True,
-            padding=None,
-            truncation=None,
-        ).ids
+        return self._tokenizer.encode(text, **self._options).ids
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)

@@ -1,0 +1,4 @@
+# quickstart with structured projections that are never built as matrices
+include: quickstart
+model:
+  qk: hadamard

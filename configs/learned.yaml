@@ -1,0 +1,4 @@
+# quickstart's baseline: the same start, with Q and K trained
+include: quickstart
+model:
+  qk: learned

@@ -1,0 +1,4 @@
+# quickstart with PaTH's data-dependent reflections in place of RoPE
+include: quickstart
+model:
+  position: path

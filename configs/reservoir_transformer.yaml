@@ -1,0 +1,5 @@
+# quickstart with a whole frozen layer between two trained ones
+include: quickstart
+model:
+  num_layers: 3
+  frozen_layers: [1]

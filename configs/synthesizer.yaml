@@ -1,0 +1,6 @@
+# quickstart with a dense Synthesizer, whose logits compare no pair of tokens
+include: quickstart
+model:
+  attention: synthesizer_dense
+  qk_affine: false
+  position: learned

@@ -1,0 +1,6 @@
+# quickstart with no attention scores: each token averages its past
+include: quickstart
+model:
+  attention: uniform
+  qk_affine: false
+  position: learned

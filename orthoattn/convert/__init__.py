@@ -1,0 +1,1 @@
+"""Importing other programs' models, and exporting ours."""

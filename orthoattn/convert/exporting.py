@@ -1,0 +1,56 @@
+"""Writes a run's weights as safetensors, and its forward pass through `jax.export`."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from orthoattn.errors import UserError, import_extra, require
+from orthoattn.runs.config_loading import to_yaml
+from orthoattn.runs.files import absolute, write_whole
+from orthoattn.runs.run import Run
+from orthoattn.runs.workdir import WorkFolder
+
+_ARGUMENTS = ("source", "inputs", "source_segment_ids", "segment_ids")  # As networks order them.
+
+
+def export_weights(run: Run, path: str | os.PathLike[str]) -> None:
+    """Tensors have names like `frozen/stack/layer_0/attention/key/kernel`."""
+    flat = flatten_dict(jax.device_get(run.variables), sep="/")
+    tensors = {name: np.array(x, order="C") for name, x in flat.items()}
+    metadata = {"config": to_yaml(run.config), "step": str(run.step)}
+    safetensors = import_extra("safetensors.numpy", "hf", "exporting weights")
+    _write(path, safetensors.save(tensors, metadata))
+
+
+def export_forward(run: Run, path: str | os.PathLike[str], *, batch_size: int = 1) -> None:
+    """Serialises the model, weights inside, for CPUs, GPUs and TPUs.
+
+    `jax.export.deserialize(data).call(...)` takes the model's own arguments, with `batch_size`
+    rows of `data.seq_len`, and needs no orthoattn.
+    """
+    require(batch_size > 0, f"batch_size must be positive, not {batch_size}")
+    # Plain XLA is the one backend that every platform can run.
+    portable = dataclasses.replace(run.config.model, backend="xla")
+    config = dataclasses.replace(run.config, model=portable)
+    task = config.make_task(WorkFolder(run.workdir).record()["schema"])
+    variables = jax.device_get(run.variables)
+
+    def forward(*inputs: Any) -> Any:
+        return task.model.apply(variables, *inputs)
+
+    batch = task.batch_shapes(batch_size)
+    shapes = [batch[name] for name in _ARGUMENTS if name in batch]
+    exported = jax.export.export(jax.jit(forward), platforms=("cpu", "cuda", "tpu"))(*shapes)
+    import_extra("flatbuffers", "hf", "jax.export")
+    _write(path, bytes(exported.serialize()))
+
+
+def _write(path: str | os.PathLike[str], data: bytes) -> None:
+    try:
+        write_whole(absolute(path), data)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error

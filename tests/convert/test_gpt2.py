@@ -1,0 +1,139 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+import scipy.linalg
+from flax.traverse_util import flatten_dict
+from scipy.special import softmax
+
+import orthoattn
+from orthoattn import UserError
+from tests.support import ROOT, write_text
+
+SETTINGS = {
+    "model_type": "gpt2",
+    "n_embd": 8,
+    "n_head": 2,
+    "n_layer": 2,
+    "n_positions": 12,
+    "vocab_size": 256,
+}
+TOKENS = np.arange(12)[None] * 7
+
+
+def random_tensors():
+    rng = np.random.default_rng(0)
+    block = {
+        "attn.c_attn": (8, 24),
+        "attn.c_proj": (8, 8),
+        "mlp.c_fc": (8, 32),
+        "mlp.c_proj": (32, 8),
+    }
+    block |= {"ln_1": (8,), "ln_2": (8,)}
+    layers = {f"h.{i}.{name}": shape for i in range(2) for name, shape in block.items()} | {
+        "ln_f": (8,)
+    }
+    shapes = {f"{name}.weight": shape for name, shape in layers.items()}
+    shapes |= {f"{name}.bias": shape[-1:] for name, shape in layers.items()}
+    shapes |= {"wte.weight": (256, 8), "wpe.weight": (12, 8)}
+    return {name: np.float32(0.5 * rng.normal(size=shape)) for name, shape in shapes.items()}
+
+
+def gpt2_in_numpy(w, tokens):
+    def linear(x, name):
+        return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    def norm(x, name):
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return x * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    x = w["wte.weight"][tokens] + w["wpe.weight"]
+    for h in ("h.0", "h.1"):
+        q, k, v = (
+            linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn")
+            .reshape(12, 3, 2, 4)
+            .transpose(1, 2, 0, 3)
+        )
+        mixed = softmax(np.where(np.tri(12), q @ k.mT / 2, -np.inf), -1) @ v
+        x = x + linear(np.hstack(mixed), f"{h}.attn.c_proj")
+        y = linear(norm(x, f"{h}.ln_2"), f"{h}.mlp.c_fc")
+        x = x + linear(
+            y / 2 * (1 + np.tanh(0.7978845608 * (y + 0.044715 * y**3))), f"{h}.mlp.c_proj"
+        )
+    return norm(x, "ln_f") @ w["wte.weight"].T
+
+
+def write_checkpoint(folder, tensors, **settings):
+    (folder / "config.json").write_text(json.dumps(SETTINGS | settings))
+    named = {f"transformer.{name}": x for name, x in tensors.items()}
+    safetensors.numpy.save_file(named, folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def imported(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("gpt2"), random_tensors())
+    return orthoattn.import_hf(folder, folder / "run")
+
+
+def test_the_imported_decoder_computes_gpt2(imported):
+    logits = jax.jit(imported.model.apply)(imported.variables, TOKENS)
+    np.testing.assert_allclose(logits[0], gpt2_in_numpy(random_tensors(), TOKENS[0]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("qk", "expected"),
+    [
+        ("frozen", lambda w: w),
+        ("orthogonal", lambda w: w @ np.linalg.inv(scipy.linalg.sqrtm(w.T @ w))),
+    ],
+)
+def test_fine_tuning_freezes_q_and_k_as_they_are_or_made_orthogonal(
+    imported, tmp_path, qk, expected
+):
+    data = f"data.path={write_text(tmp_path / 'a.txt')}", "data.seq_len=12", "eval.every=0"
+    settings = f"init.run={imported.workdir}", f"model.qk={qk}", "train.steps=2"
+    tuned = orthoattn.train(orthoattn.load_config("quickstart", *data, *settings), tmp_path / "b")
+    key = tuned.variables["frozen"]["stack"]["layer_1"]["attention"]["key"]["kernel"]
+    theirs = np.float64(random_tensors()["h.1.attn.c_attn.weight"][:, 8:16])
+    np.testing.assert_allclose(key, expected(theirs), atol=1e-5)
+
+
+def test_exports_hold_the_weights_and_the_forward_pass(imported, tmp_path):
+    orthoattn.export_weights(imported, tmp_path / "weights")
+    stored = safetensors.numpy.load_file(tmp_path / "weights")
+    jax.tree.map(np.testing.assert_array_equal, stored, flatten_dict(imported.variables, sep="/"))
+
+    orthoattn.export_forward(imported, tmp_path / "forward")
+    forward = jax.export.deserialize(bytearray((tmp_path / "forward").read_bytes()))
+    logits = forward.call(np.int32(TOKENS), np.ones((1, 12), np.int32))
+    np.testing.assert_allclose(logits[0], gpt2_in_numpy(random_tensors(), TOKENS[0]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda f: write_checkpoint(f, random_tensors(), model_type="bert"), "model_type is bert"),
+        (lambda f: write_checkpoint(f, random_tensors(), n_layer=3), "lacks 'h.2.ln_1.weight'"),
+        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "never loaded"),
+        (lambda f: (f / "model.safetensors").write_bytes(b"cut short"), "is damaged"),
+    ],
+)
+def test_what_cannot_be_imported_is_refused_and_leaves_nothing(tmp_path, spoil, message):
+    spoil(write_checkpoint(tmp_path, random_tensors()))
+    with pytest.raises(UserError, match=message):
+        orthoattn.import_hf(tmp_path, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_distilgpt2_gives_the_logits_of_transformers(tmp_path):
+    """Downloads the model. `golden_distilgpt2.py` wrote the expected values."""
+    golden = json.loads((ROOT / "tests/convert/distilgpt2.json").read_text())
+    run = orthoattn.import_hf("distilbert/distilgpt2", tmp_path)
+    assert run.tokenizer.encode(golden["text"]) == golden["tokens"]
+    variables = jax.device_get(run.variables)
+    logits = jax.jit(run.model.apply)(variables, np.array([golden["tokens"]]))[0]
+    np.testing.assert_allclose(logits[:, golden["columns"]], golden["logits"], atol=1e-3, rtol=0)

@@ -1,0 +1,147 @@
+"""Norms, feed-forwards, experts and the ways to wire and stack them."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import expit, softmax
+
+from orthoattn.layers import Context
+from orthoattn.layers.attention import DotProductAttention
+from orthoattn.layers.block import Block, dropout
+from orthoattn.layers.experts import Experts
+from orthoattn.layers.feed_forward import FeedForward, FeedForwardConfig, squared_relu
+from orthoattn.layers.norms import Norm, NormConfig
+from orthoattn.models import ModelConfig
+
+KEY = jax.random.key(0)
+X = np.random.default_rng(0).normal(1, 2, size=(2, 5, 8)).astype(np.float32)
+WHOLE = Context.of(X)
+
+
+@pytest.mark.parametrize(("kind", "oracle"), [("rms", nn.RMSNorm), ("layer", nn.LayerNorm)])
+def test_norms_equal_flaxs(kind, oracle):
+    variables = jax.tree.map(lambda x: x + X[0, 0], Norm(NormConfig(kind)).init(KEY, X))
+    expected = oracle(epsilon=1e-5).apply(variables, X)
+    np.testing.assert_allclose(Norm(NormConfig(kind)).apply(variables, X), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("gain", "shapes"), [("scalar", [()]), ("none", [])])
+def test_a_smaller_gain_cannot_steer_attention(gain, shapes):
+    assert [
+        x.shape for x in jax.tree.leaves(Norm(NormConfig("layer", gain)).init(KEY, X))
+    ] == shapes
+
+
+FORMULAS = {
+    "relu": lambda up, _: np.maximum(up, 0),
+    "squared_relu": lambda up, _: np.maximum(up, 0) ** 2,
+    "gelu": lambda up, _: up / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (up + 0.044715 * up**3))),
+    "swiglu": lambda up, gate: gate * expit(gate) * up,
+}
+
+
+@pytest.mark.parametrize("activation", FORMULAS)
+def test_feed_forwards_follow_their_formulas(activation):
+    layer = FeedForward(FeedForwardConfig(mlp_dim=12, activation=activation))
+    out, variables = layer.init_with_output(KEY, X, WHOLE)
+    w = {name: np.asarray(x["kernel"]) for name, x in variables["params"].items()}
+    hidden = FORMULAS[activation](X @ w["up"], X @ w.get("gate", w["up"]))
+    np.testing.assert_allclose(out, hidden @ w["down"], atol=1e-4)
+
+
+def test_squared_relu_has_its_slope():
+    slopes = jax.vmap(jax.grad(lambda x: squared_relu(lambda _: x)))(np.array([-2.0, 0, 3]))
+    assert slopes.tolist() == [0, 0, 6]
+
+
+@pytest.mark.parametrize("crowded", [False, True])
+def test_experts_equal_a_loop_even_when_every_token_picks_the_same(crowded):
+    config = FeedForwardConfig(mlp_dim=6, activation="swiglu", num_experts=4, experts_per_token=2)
+    layer, x = Experts(dataclasses.replace(config, balance_weight=0.5)), np.abs(X)
+    w = jax.tree.map(np.array, jax.jit(layer.init)(KEY, x, WHOLE)["params"])
+    w["router"]["kernel"][:, :2] += 3 * crowded
+    ids = np.array([[1] * 5, [1, 1, 1, 0, 0]])
+    out, reports = layer.apply(
+        {"params": w}, x, Context.of(x, ids), mutable=("losses", "statistics")
+    )
+
+    chances, expected, load = (
+        softmax(x @ w["router"]["kernel"], -1),
+        np.zeros_like(x),
+        np.zeros((2, 4)),
+    )
+    for at in np.ndindex(2, 5):
+        for e in np.argsort(-chances[at])[:2]:
+            hidden = FORMULAS["swiglu"](x[at] @ w["up"][e], x[at] @ w["gate"][e])
+            expected[at] += chances[at][e] * hidden @ w["down"][e]
+            load[at[0], e] += ids[at] / ids[at[0]].sum() / 2
+    np.testing.assert_allclose(out, expected, atol=1e-4)
+    np.testing.assert_allclose(reports["statistics"]["load"][0], load, atol=1e-6)
+    balance = [4 * load[row] @ chances[row][ids[row] == 1].mean(0) for row in range(2)]
+    np.testing.assert_allclose(reports["losses"]["balance"][0], 0.5 * np.array(balance), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "formula"),
+    [
+        ({}, lambda a, f, n: (y := X + a(n(X))) + f(n(y))),
+        ({"block": "post_norm"}, lambda a, f, n: n((y := n(X + a(X))) + f(y))),
+        ({"block": "parallel"}, lambda a, f, n: X + a(n(X)) + f(n(X))),
+        ({"skips": False}, lambda a, f, n: f(n(a(n(X))))),
+        ({"feed_forward": False}, lambda a, f, n: X + a(n(X))),
+    ],
+)
+def test_blocks_are_wired_as_named(settings, formula):
+    (config,) = ModelConfig(d_model=8, num_layers=1, num_heads=2, **settings).blocks(causal=True)
+    out, variables = jax.jit(Block(config).init_with_output)(KEY, X, WHOLE)
+
+    def part(layer, name):
+        own = {collection: tree.get(name, {}) for collection, tree in variables.items()}
+        return lambda x: jax.jit(layer.apply)(own, x, WHOLE)
+
+    expected = formula(
+        part(DotProductAttention(config.attention), "attention"),
+        part(FeedForward(config.feed_forward), "feed_forward"),
+        lambda x: x / np.sqrt(np.mean(np.square(x), -1, keepdims=True) + 1e-5),
+    )
+    np.testing.assert_allclose(out, expected, atol=1e-4)
+
+
+def test_dropout_keeps_the_mean_and_needs_a_key():
+    ones = jnp.ones(20_000)
+    dropped = dropout(ones, 0.25, KEY)
+    assert np.mean(dropped == 0) == pytest.approx(0.25, abs=0.02)
+    assert dropped.mean() == pytest.approx(1, abs=0.02)
+    assert dropout(ones, 0.25, None) is ones
+
+
+def test_scan_and_remat_change_neither_the_tree_nor_any_number():
+    config = ModelConfig(
+        d_model=8, num_heads=2, num_layers=3, qk=("learned", "orthogonal", "orthogonal"),
+        num_experts=3, dropout=0.2,
+    )  # fmt: skip
+
+    def run(**options):
+        stack = dataclasses.replace(config, **options).stack(causal=True)
+        variables = jax.jit(stack.init)(KEY, X, WHOLE)
+
+        def loss(params):
+            given = variables | {"params": params}
+            out, reports = stack.apply(given, X, WHOLE, rngs={"dropout": KEY}, mutable="losses")
+            return jnp.sum(out * X) + sum(x.sum() for x in jax.tree.leaves(reports)), reports
+
+        return variables, jax.jit(jax.value_and_grad(loss, has_aux=True))(variables["params"])
+
+    plain, tuned = run(), run(scan_layers=True, remat=True)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), plain, tuned)
+
+
+def test_a_frozen_layer_has_no_trained_weight():
+    stack = ModelConfig(d_model=8, num_heads=2, num_layers=3, frozen_layers=(1,)).stack(causal=True)
+    variables = jax.eval_shape(stack.init, KEY, X, WHOLE)
+    assert set(variables["params"]) == {"layer_0", "layer_2", "final_norm"}
+    assert set(variables["frozen"]["layer_1"]) == set(variables["params"]["layer_0"])

@@ -1,0 +1,45 @@
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+
+from orthoattn.maths import orthogonal
+from orthoattn.maths.penalties import PENALTIES
+
+
+def test_haar_orthogonalises_the_gaussian_draw_of_the_same_key():
+    key = jax.random.key(3)
+    q, r = np.linalg.qr(np.float64(orthogonal.gaussian(key, 32, 32)))
+    np.testing.assert_allclose(orthogonal.haar(key, 32, 32), q * np.sign(np.diag(r)), atol=1e-5)
+
+
+def test_haar_prefers_no_sign():
+    keys = jax.random.split(jax.random.key(0), 400)
+    corners = jax.vmap(lambda key: orthogonal.haar(key, 4, 4)[0, 0])(keys)
+    assert 0.4 < np.mean(corners > 0) < 0.6
+
+
+def test_hadamard_is_sylvesters():
+    np.testing.assert_allclose(orthogonal.hadamard(16), scipy.linalg.hadamard(16) / 4)
+
+
+def test_permute_has_the_gradient_of_indexing():
+    order, x = np.array([2, 0, 3, 1], np.int32), np.arange(4.0)
+    ours = jax.grad(lambda y: orthogonal.permute(y, order) @ x)(x)
+    np.testing.assert_array_equal(ours, jax.grad(lambda y: y[order] @ x)(x))
+
+
+@pytest.mark.parametrize(("kind", "value"), [("so", 36), ("dso", 76), ("mc", 3), ("srip", 3)])
+def test_penalties_of_twice_an_orthonormal_matrix(kind, value):
+    w = 2 * orthogonal.haar(jax.random.key(0), 8, 4)
+    assert PENALTIES[kind](w) == pytest.approx(value, rel=1e-4)
+
+
+def test_srip_finds_the_spectral_norm():
+    w = np.random.default_rng(0).normal(size=(12, 6)).astype(np.float32)
+    assert PENALTIES["srip"](w) == pytest.approx(np.linalg.norm(w.T @ w - np.eye(6), 2), rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", PENALTIES)
+def test_penalties_have_finite_gradients_where_they_vanish(kind):
+    assert np.isfinite(jax.grad(PENALTIES[kind])(np.eye(4, dtype=np.float32))).all()
