@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from orthoattn.errors import RunError, UserError
 
 if TYPE_CHECKING:
-    from orthoattn import kernels, layers, models, plots
+    from orthoattn import analysis, kernels, layers, models, plots
     from orthoattn.convert.exporting import export_forward, export_weights
     from orthoattn.convert.gpt2 import import_hf
     from orthoattn.layers import OrthogonalAttention
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from orthoattn.runs.launch import train
     from orthoattn.runs.planning import plan
     from orthoattn.runs.run import Run, evaluate, generate, load
+    from orthoattn.studies.running import study
     from orthoattn.tasks.variants import register
 
 # With libtpu installed but no TPU attached, JAX would start by asking a cloud metadata server.
@@ -30,6 +31,7 @@ _HOMES = {
     "load_config": "runs.config_loading",
     "train": "runs.launch",
     "plan": "runs.planning",
+    "study": "studies.running",
     "import_hf": "convert.gpt2",
     **dict.fromkeys(("export_forward", "export_weights"), "convert.exporting"),
     "register": "tasks.variants",
@@ -42,6 +44,7 @@ __all__ = [
     "Run",
     "RunError",
     "UserError",
+    "analysis",
     "evaluate",
     "export_forward",
     "export_weights",
@@ -55,6 +58,7 @@ __all__ = [
     "plan",
     "plots",
     "register",
+    "study",
     "train",
 ]
 

@@ -14,6 +14,10 @@ class RunError(RuntimeError):
     """A run that had to stop, although its settings were valid."""
 
 
+class Diverged(RunError):
+    """A run whose loss, gradient or weights became non-finite."""
+
+
 class Interrupted(RunError):
     """A run that saved a checkpoint and stopped, because a signal asked it to."""
 

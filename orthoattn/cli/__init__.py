@@ -19,6 +19,8 @@ COMMANDS = {
     "prepare": "tokenize a corpus ahead of training",
     "compile": "see whether a run fits a TPU topology, without a TPU",
     "bench": "time attention, the train step and decoding",
+    "study": "run arms x seeds, and judge the claims made for them",
+    "analyze": "write an HTML report on what happens inside runs",
     "import-hf": "turn a GPT-2 checkpoint into a work folder",
     "export": "write a run's weights or forward pass for other programs",
     "configs": "list the presets, or show one in full",

@@ -11,8 +11,7 @@ from flax.traverse_util import flatten_dict
 from orthoattn.errors import UserError, import_extra, require
 from orthoattn.runs.config_loading import to_yaml
 from orthoattn.runs.files import absolute, write_whole
-from orthoattn.runs.run import Run
-from orthoattn.runs.workdir import WorkFolder
+from orthoattn.runs.run import Run, task_of
 
 _ARGUMENTS = ("source", "inputs", "source_segment_ids", "segment_ids")  # As networks order them.
 
@@ -36,7 +35,7 @@ def export_forward(run: Run, path: str | os.PathLike[str], *, batch_size: int = 
     # Plain XLA is the one backend that every platform can run.
     portable = dataclasses.replace(run.config.model, backend="xla")
     config = dataclasses.replace(run.config, model=portable)
-    task = config.make_task(WorkFolder(run.workdir).record()["schema"])
+    task = task_of(dataclasses.replace(run, config=config))
     variables = jax.device_get(run.variables)
 
     def forward(*inputs: Any) -> Any:

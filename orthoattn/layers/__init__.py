@@ -1,6 +1,6 @@
 """The parts of a Transformer. What is exported here is what a variant of your own builds on."""
 
-from orthoattn.layers import path, positions, projections, synthesizer
+from orthoattn.layers import path, positions, projections, signatures, synthesizer
 from orthoattn.layers.attention import (
     Attention,
     DotProductAttention,
@@ -21,10 +21,12 @@ ATTENTIONS.add(
     synthesizer_fixed=synthesizer.Fixed,
     synthesizer_factorized=synthesizer.Factorized,
     synthesizer_mixture=synthesizer.Mixture,
+    signature=signatures.SignatureAttention,
 )
 PROJECTIONS.add(
     orthogonal=projections.Orthogonal,
     gaussian=projections.Gaussian,
+    small_gaussian=projections.SmallGaussian,
     learned=projections.Learned,
     frozen=projections.Frozen,
     hadamard=projections.Hadamard,

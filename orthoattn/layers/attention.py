@@ -74,9 +74,13 @@ class Attention(nn.Module):
         """Softmax attention: in a kernel, or over the cache in a decoding step."""
         k, v = context.remember(self, "keys", k), context.remember(self, "values", v)
         if context.resumed:
-            logits = position.add_bias(self.dot_products(q, k), context)
-            return self.average(context.softmax(logits, self.config.causal), v)
+            return self.average(self.weights(q, k, context, position), v)
         return self.kernel(q, k, v, context, position)
+
+    def weights(self, q: Heads, k: Heads, context: Context, position: Position) -> Logits:
+        """The attention weights that `kernel` applies without ever holding them."""
+        logits = position.add_bias(self.dot_products(q, k), context)
+        return context.softmax(logits, self.config.causal)
 
     def kernel(self, q: Heads, k: Heads, v: Heads, context: Context, position: Position) -> Heads:
         return kernels.attention(
@@ -166,8 +170,8 @@ class DotProductAttention(Attention):
 
             keys_to_values = context.once(self, "folded", "keys_to_values", fold)
             if context.resumed:
-                logits = position.add_bias(self.dot_products(q, k), context)
-                return _values_from_keys(context.softmax(logits, True), raw_k, keys_to_values)
+                weights = self.weights(q, k, context, position)
+                return _values_from_keys(weights, raw_k, keys_to_values)
             return self.kernel(q, k, self.split_heads(value(x)), context, position)
 
         v = self.split_heads(value(x))

@@ -66,6 +66,11 @@ class AttentionConfig:
         if attention.has_qk or not position.needs_qk:
             position.check(self)
 
+    def across(self) -> "AttentionConfig":
+        """The settings of the cross-attention that goes with this self-attention."""
+        plain: dict[str, Any] = {"attention": "dot_product", "position": "none", "causal": False}
+        return dataclasses.replace(self, **plain)
+
     def require_length(self, length: int, setting: str) -> None:
         """Refuses an input longer than the tables that `setting` brings."""
         require(self.max_length, f"{setting} needs model.max_length")

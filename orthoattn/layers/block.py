@@ -98,7 +98,7 @@ class Block(nn.Module):
 
         add("attention", ATTENTIONS[config.attention.attention], config.attention)
         if memory is not None:
-            add("cross_attention", CrossAttention, config.attention, memory)
+            add("cross_attention", CrossAttention, config.attention.across(), memory)
         if config.feed_forward is not None:
             dense = config.feed_forward.num_experts == 1
             add("feed_forward", FeedForward if dense else Experts, config.feed_forward)

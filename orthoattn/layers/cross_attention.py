@@ -3,10 +3,9 @@
 from flax import struct
 from jaxtyping import Array, Int
 
-from orthoattn import kernels
 from orthoattn.layers.attention import DotProductAttention
-from orthoattn.layers.context import Context
-from orthoattn.layers.positions import Heads, Hidden
+from orthoattn.layers.context import Context, positions_in_documents
+from orthoattn.layers.positions import Heads, Hidden, Position
 
 
 @struct.dataclass
@@ -18,7 +17,7 @@ class Memory:
 
 
 class CrossAttention(DotProductAttention):
-    """Takes its keys and values from a `Memory`, with no position encoding and no causal mask."""
+    """Takes its keys and values from a `Memory`, with no position encoding."""
 
     def mix(self, x: Hidden, context: Context, memory: Memory) -> Heads:  # type: ignore[override]
         query, key, query_affine, key_affine = self.qk_layers()
@@ -28,10 +27,8 @@ class CrossAttention(DotProductAttention):
             k, v = key_affine(key(memory.states)), value(memory.states)
             return self.split_heads(k), self.split_heads(v)
 
-        return kernels.attention(
-            self.split_heads(query_affine(query(x))),
-            *context.once(self, "cache", "memory", project),
-            segment_ids=context.segment_ids,
-            kv_segment_ids=memory.segment_ids,
-            backend=self.config.backend,
-        )
+        q = self.split_heads(query_affine(query(x)))
+        k, v = context.once(self, "cache", "memory", project)
+        positions = positions_in_documents(memory.segment_ids)
+        across = context.replace(key_segment_ids=memory.segment_ids, key_positions=positions)
+        return self.kernel(q, k, v, across, Position(self.config))

@@ -92,6 +92,13 @@ class Gaussian(Orthogonal):
         return orthogonal.gaussian(key, rows, columns)
 
 
+class SmallGaussian(Gaussian):
+    """Frozen N(0, 0.02²), the usual start of a trained matrix. It also flattens the softmax."""
+
+    def sample(self, key: PRNGKeyArray, rows: int, columns: int) -> Float[Array, "rows columns"]:
+        return super().sample(key, rows, columns) * 0.02 * rows**0.5
+
+
 def _signs(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     return jax.random.rademacher(key, shape, jnp.float32)
 

@@ -14,6 +14,7 @@ from orthoattn.layers.context import Context
 from orthoattn.layers.cross_attention import Memory
 from orthoattn.layers.norms import Norm
 from orthoattn.layers.positions import Hidden
+from orthoattn.layers.signatures import SignatureLoss
 from orthoattn.sharding import constrain
 
 REPORTS = ("losses", "statistics")  # Collections in which layers leave one value a row.
@@ -28,6 +29,7 @@ class Stack(nn.Module):
     blocks: Sequence[BlockConfig]
     scan: bool = False
     remat: bool = False
+    signature_loss: float = 0.0
 
     @nn.compact
     def __call__(self, x: Hidden, context: Context, memory: Memory | None = None) -> Hidden:
@@ -36,7 +38,7 @@ class Stack(nn.Module):
         if first.dropout and self.has_rng("dropout"):
             keys = list(jax.random.split(self.make_rng("dropout"), len(keys)))
         x = POSITIONS[first.attention.position](first.attention, name="position").embed(x, context)
-        x = dropout(constrain(x, "batch", "length", None), first.dropout, keys[-1])
+        x = start = dropout(constrain(x, "batch", "length", None), first.dropout, keys[-1])
 
         stateful = any(map(self.is_mutable_collection, ("params", "cache", "intermediates")))
         if stateful or not (self.scan or self.remat):
@@ -45,6 +47,8 @@ class Stack(nn.Module):
         else:
             for _, group in itertools.groupby(range(len(self.blocks)), self._scan_group):
                 x = self._apply_alike(list(group), x, context, memory, keys)
+        if self.signature_loss:
+            SignatureLoss(self.signature_loss, name="signature")(start, x, context)
         return Norm(first.norm, name="final_norm")(x)
 
     def _weights(self, i: int) -> dict[str, Any]:

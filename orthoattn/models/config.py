@@ -26,7 +26,7 @@ TRANSFORMER_KEYS = (
     *("num_layers", "num_heads", "num_kv_heads", "mlp_dim", "dtype"),
     *("attention", "qk", "qk_sampling", "qk_affine", "position", "max_length"),
     *("block", "norm", "norm_gain", "activation", "use_bias", "dropout"),
-    *("skips", "feed_forward", "frozen_layers"),
+    *("skips", "feed_forward", "frozen_layers", "signature_loss"),
     *("num_experts", "experts_per_token", "balance_weight", "backend", "scan_layers", "remat"),
 )
 TOKEN_KEYS = (*TRANSFORMER_KEYS, "scale_embeddings")
@@ -62,6 +62,7 @@ class ModelConfig:
     skips: bool = True
     feed_forward: bool = True
     frozen_layers: tuple[int, ...] = ()
+    signature_loss: float = 0.0
 
     num_experts: int = 1
     experts_per_token: int = 2
@@ -83,9 +84,9 @@ class ModelConfig:
         require_positive("model", self, "d_model", "num_layers", "num_heads", "num_kv_heads")
         require_positive("model", self, "mlp_dim", "max_length", "num_experts", "experts_per_token")
         require_positive("model", self, "patch_size", "segment_length")
-        require(self.ridge >= 0, "model.ridge cannot be negative")
+        for name in ("ridge", "balance_weight", "signature_loss"):
+            require(getattr(self, name) >= 0, f"model.{name} cannot be negative")
         require(0 <= self.dropout < 1, f"model.dropout must lie in [0, 1), not {self.dropout}")
-        require(self.balance_weight >= 0, "model.balance_weight cannot be negative")
         require(
             isinstance(self.qk, str) or len(self.qk) == self.num_layers,
             f"model.qk lists {len(self.qk)} kinds, but model.num_layers is {self.num_layers}",
@@ -158,7 +159,7 @@ class ModelConfig:
         )
 
     def stack(self, *, causal: bool) -> Stack:
-        return Stack(self.blocks(causal=causal), scan=self.scan_layers, remat=self.remat)
+        return Stack(self.blocks(causal=causal), self.scan_layers, self.remat, self.signature_loss)
 
     def uses(self, name: str) -> bool:
         """Whether the key `model.NAME` means anything to this network and kind of attention."""

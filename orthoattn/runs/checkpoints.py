@@ -1,7 +1,10 @@
 """Orbax checkpoints: written in the background, complete or absent, and checked when read."""
 
 import contextlib
+import gc
 import logging
+import re
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +20,8 @@ from orthoattn.training.layout import shardings
 
 _log = logging.getLogger(__name__)
 # Orbax logs a failed save with its traceback, and then raises it, which is where we report it.
-logging.getLogger("absl").addFilter(lambda record: "background save thread," not in str(record.msg))
+_ORBAX_FAILURES = re.compile(r"background save thread,|_SignalingThread\.run\(\) raised")
+logging.getLogger("absl").addFilter(lambda record: not _ORBAX_FAILURES.search(str(record.msg)))
 Parts = dict[str, Any]  # The fields of a `TrainState`, or some of them, by name.
 
 
@@ -62,12 +66,13 @@ class Checkpoints:
         if not steps:
             raise UserError(f"{self.folder} holds no checkpoint yet")
         for step in steps:
-            try:
-                return step, self._read(step, target(step))
-            except RunError as error:
-                _log.warning(
-                    "skipping the damaged checkpoint %s: %s", self.folder / str(step), error
-                )
+            with _abandoned_reads_silenced():
+                try:
+                    return step, self._read(step, target(step))
+                except RunError as error:
+                    path = self.folder / str(step)
+                    _log.warning("skipping the damaged checkpoint %s: %s", path, str(error))
+                gc.collect()
         raise UserError(
             f"no checkpoint in {self.folder} can be read (tried steps {list(steps)}); "
             "to train from the start, move that folder away"
@@ -149,6 +154,17 @@ class Checkpoints:
                 f"could not write a checkpoint to {self.folder}: {_cause(error)}. Earlier "
                 "checkpoints are unharmed: fix the cause and run the same command again"
             ) from error
+
+
+@contextlib.contextmanager
+def _abandoned_reads_silenced() -> Iterator[None]:
+    """When one read fails, Orbax drops the others, and each prints a traceback as it is freed."""
+    logger, hook = logging.getLogger("asyncio"), sys.unraisablehook
+    disabled, logger.disabled, sys.unraisablehook = logger.disabled, True, lambda _: None
+    try:
+        yield
+    finally:
+        logger.disabled, sys.unraisablehook = disabled, hook
 
 
 def _stored(parts: Parts, checksums: dict[str, int]) -> Parts:

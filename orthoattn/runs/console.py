@@ -1,6 +1,7 @@
 """What a person sees while a run trains. It all goes to stderr."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator
 
 from jax.sharding import Mesh
@@ -12,6 +13,18 @@ from orthoattn.runs.config import Config
 from orthoattn.runs.logs import Row
 from orthoattn.training.state import TrainState, count
 
+_quiet = contextvars.ContextVar("quiet", default=False)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hides the summaries and progress of the runs inside."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
 
 def console() -> Console:
     """Prints paths and samples as they are, never as markup."""
@@ -21,7 +34,7 @@ def console() -> Console:
         emoji=False,
         highlight=False,
         soft_wrap=True,
-        quiet=not hosts.is_first(),
+        quiet=_quiet.get() or not hosts.is_first(),
     )
 
 

@@ -12,7 +12,7 @@ from orthoattn import sharding
 from orthoattn.errors import RunError, require
 from orthoattn.kernels import cpu
 from orthoattn.models.closed_form import ClosedForm
-from orthoattn.runs import hosts, lock
+from orthoattn.runs import compilation, hosts, lock
 from orthoattn.runs.checkpoints import Checkpoints
 from orthoattn.runs.config import Config
 from orthoattn.runs.config_loading import load_config
@@ -41,11 +41,10 @@ def train(config: Config | str | os.PathLike[str], workdir: str | os.PathLike[st
     cpu.keep_freed_memory()
     hosts.join(config.distributed)
     config.check_mesh(jax.device_count())
-    if config.compilation_cache is not None:
-        _use_compilation_cache(config.compilation_cache)
     for note in config.model.unused():
         _log.warning(note)
     with contextlib.ExitStack() as held:
+        held.enter_context(compilation.cached_in(config.compilation_cache))
         with hosts.together():
             if hosts.is_first():
                 folder.create()
@@ -54,13 +53,6 @@ def train(config: Config | str | os.PathLike[str], workdir: str | os.PathLike[st
             return _train_locked(config, folder)
         except OSError as error:
             raise RunError(f"{error}; the checkpoints in {folder.path} are unharmed") from error
-
-
-def _use_compilation_cache(path: str) -> None:
-    from jax.experimental.compilation_cache import compilation_cache
-
-    compilation_cache.reset_cache()  # JAX looks for a cache once, when it first compiles.
-    compilation_cache.set_cache_dir(os.path.expanduser(path))
 
 
 def _train_locked(config: Config, folder: WorkFolder) -> Run:

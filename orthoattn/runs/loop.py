@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from orthoattn.errors import Interrupted, RunError
+from orthoattn.errors import Diverged, Interrupted
 from orthoattn.layers.weights import Variables
 from orthoattn.runs import console, hosts, lock, logs
 from orthoattn.runs.checkpoints import Checkpoints
@@ -162,12 +162,12 @@ class Loop:
                 if done == first:
                     profiler.enter_context(logs.profile(self.workdir))
 
-    def _diverged(self, error: FloatingPointError) -> RunError:
+    def _diverged(self, error: FloatingPointError) -> Diverged:
         self._sync()
         self.checkpoints.wait()
         kept = self.checkpoints.steps()
         saved = f"The last good checkpoint is step {kept[0]}" if kept else "Nothing was saved"
-        return RunError(
+        return Diverged(
             f"{error} (NaN or infinity). {saved}; "
             "try a lower train.learning_rate, in a new work folder"
         )

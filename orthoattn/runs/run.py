@@ -141,19 +141,24 @@ def evaluator(
 
 def evaluate(run: Run, *overrides: str, split: str = "valid") -> dict[str, Any]:
     """Scores every example of a split once. With `data.path=FILE`, scores all of that file."""
-    config = _overridden(run.config, overrides)
-    folder = WorkFolder(run.workdir)
-    task = config.make_task(folder.record()["schema"])
-    if run._other_data or _sets("data.path", overrides):
-        dataset = task.open(config, run.tokenizer, whole_as=split)
-    else:
-        dataset = _own_data(config, folder, run.tokenizer)
-    layout = _layout_for_inference(config, task)
+    run = dataclasses.replace(
+        run,
+        config=_overridden(run.config, overrides),
+        _other_data=run._other_data or _sets("data.path", overrides),
+    )
+    task = task_of(run)
+    dataset = task.open(run.config, run.tokenizer, split) if run._other_data else own_data(run)
+    layout = _layout_for_inference(run.config, task)
     return evaluator(task, layout, dataset, split)(layout.adopt(run.variables))
 
 
-def _own_data(config: Config, folder: WorkFolder, tokenizer: Tokenizer | None) -> Dataset:
+def task_of(run: Run) -> Task:
+    return run.config.make_task(WorkFolder(run.workdir).record()["schema"])
+
+
+def own_data(run: Run) -> Dataset:
     """The data that the run trained on: from its files or, if they have gone, from the cache."""
+    config, folder, tokenizer = run.config, WorkFolder(run.workdir), run.tokenizer
     record, open_data = folder.record(), TASKS[config.task].open
     try:
         dataset = open_data(config, tokenizer)

@@ -4,6 +4,7 @@ import codecs
 import dataclasses
 import gzip
 import io
+import itertools
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -37,6 +38,28 @@ def read_file(path: epath.Path) -> dict[str, Setting]:
             raise UserError(f"{setting.origin}: {key} is set twice; also at {settings[key].origin}")
         settings[key] = setting
     return settings
+
+
+def read_tree(path: epath.Path) -> Any:
+    """A whole file as dictionaries, lists and text, under the same limits as a config."""
+    counter = itertools.count()
+
+    def plain(node: Any, depth: int) -> Any:
+        origin = f"{path}, line {node.start_mark.line + 1}"
+        # Aliases can make a short file a large, or an endless, tree.
+        require(depth <= MAX_DEPTH, f"{origin}: a config can nest at most {MAX_DEPTH} deep")
+        require(next(counter) < MAX_NODES, f"{path}: a config can hold at most {MAX_NODES} values")
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item, depth + 1) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            tree = {key: plain(value, depth + 1) for key, value, _ in _entries(node, (), str(path))}
+            merged = tree.pop("<<", {})
+            require(isinstance(merged, dict), f"{origin}: << takes one mapping")
+            return merged | tree
+        return _value(node, origin)
+
+    root = _compose(_read_text(path), str(path))
+    return {} if root is None else plain(root, 0)
 
 
 def read_override(text: str) -> tuple[str, Setting]:
@@ -86,19 +109,24 @@ def _compose(text: str, name: str) -> Any:
         raise UserError(f"{name}: not valid YAML: {error}") from error
 
 
-def _flatten(node: Any, prefix: tuple[str, ...], name: str) -> Iterator[tuple[str, Setting]]:
-    require(len(prefix) <= MAX_DEPTH, f"{name}: a config can nest at most {MAX_DEPTH} deep")
+def _entries(node: Any, prefix: tuple[str, ...], name: str) -> Iterator[tuple[str, Any, str]]:
+    """Each key of a mapping, with its value and its origin."""
     seen: set[str] = set()
     for key, value in node.value:
         origin = f"{name}, line {key.start_mark.line + 1}"
         require(isinstance(key, yaml.ScalarNode), f"{origin}: a key must be plain text")
-        path = (*prefix, key.value)
-        require(key.value not in seen, f"{origin}: {'.'.join(path)} is set twice")
+        require(key.value not in seen, f"{origin}: {'.'.join((*prefix, key.value))} is set twice")
         seen.add(key.value)
+        yield key.value, value, origin
+
+
+def _flatten(node: Any, prefix: tuple[str, ...], name: str) -> Iterator[tuple[str, Setting]]:
+    require(len(prefix) <= MAX_DEPTH, f"{name}: a config can nest at most {MAX_DEPTH} deep")
+    for key, value, origin in _entries(node, prefix, name):
         if isinstance(value, yaml.MappingNode) and value.value:
-            yield from _flatten(value, path, name)
+            yield from _flatten(value, (*prefix, key), name)
         else:
-            yield ".".join(path), Setting(_value(value, origin), origin)
+            yield ".".join((*prefix, key)), Setting(_value(value, origin), origin)
 
 
 def _value(node: Any, origin: str) -> Any:

@@ -58,7 +58,7 @@ class ProbeConfig:
 
     examples: int = 16_384
     symbols: int = 32
-    function: Literal["sine", "sinc", "product"] = "sine"
+    function: Literal["sine", "sinc", "product", "random"] = "sine"
 
     def __post_init__(self) -> None:
         require(self.examples >= 16, f"probe.examples must be at least 16, not {self.examples}")

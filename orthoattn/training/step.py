@@ -83,9 +83,14 @@ class TrainStep:
             mutable=REPORTS,
         )
         shares = batch["weights"].reshape(len(batch["weights"]), -1).sum(1) / total
-        extra = sum(shares @ rows for rows in jax.tree.leaves(reports.get("losses")))
+
+        def mean(rows: Array) -> Array:
+            """A network may have cut each row into several."""
+            return shares @ rows.reshape(len(shares), -1, *rows.shape[1:]).mean(1)
+
+        extra = sum(map(mean, jax.tree.leaves(reports.get("losses"))))
         statistics = {
-            "/".join(path): shares @ rows
+            "/".join(path): mean(rows)
             for path, (rows,) in flatten_dict(reports.get("statistics", {})).items()
         }
         return loss / total + extra, {"loss": loss / total, **statistics}

@@ -80,7 +80,7 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(checkpoints, tmp_path)
 def test_train_and_eval_fall_back_with_a_warning(settings, reference, rewound, command):
     folder = rewound(6)
     for file in (folder / "checkpoints" / "4").glob("ocdbt.process_0/d/*"):
-        damage(file, "flipped")
+        damage(file, "missing")
     (folder / "checkpoints" / "6").rename(folder / "checkpoints" / "6.orbax-checkpoint-tmp")
     evaluation = command("eval", folder, "--json")
     training = command("train", *settings, "mesh.fsdp=4", "--workdir", folder)

@@ -151,8 +151,7 @@ def test_when_a_host_dies_the_other_exits_and_a_restart_resumes(
         wait_until(lambda step=step: str(step) in saved_steps(folder), *hosts)
         hosts[killed].kill_now()
         hosts[0].release()
-        survivor = hosts[1 - killed].ends_with(1)
-        print(survivor.returncode, survivor.err)
+        survivor = hosts[1 - killed].ends_with(1, -signal.SIGABRT)  # JAX's runtime may be first.
         assert re.search(LOST, survivor.err)
     for host in spawn_hosts(*train):
         host.ends_with(0)

@@ -141,7 +141,7 @@ def test_a_missing_or_failing_wandb_is_named(settings, reference, monkeypatch, w
     with pytest.raises(orthoattn.UserError, match="W&B did not start: 'no API key'"):
         logs.weights_and_biases(config, reference).__enter__()
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(orthoattn.UserError, match=r"orthoattn\[wandb\]"):
+    with pytest.raises(orthoattn.UserError, match=r"extra `wandb`"):
         logs.weights_and_biases(config, reference).__enter__()
 
 

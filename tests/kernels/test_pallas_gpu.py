@@ -1,7 +1,6 @@
 """The Hopper kernels over enough tiles to wrap their rings, interpreted and on a real GPU."""
 
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +14,6 @@ from orthoattn.kernels import ALiBi
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
 interpreted = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs jax 0.12.1")
 on_gpu = pytest.mark.skipif("jax.default_backend() != 'gpu'", reason="needs a gpu")
-
-if jax.__version_info__ >= (0, 12, 1):
-    # Interpreted warpgroups block threads of XLA's pool, and hang if it runs out of them.
-    os.environ.setdefault("PJRT_NPROC", str(max(8, os.cpu_count() or 1)))
 
 
 def draw(length, kv_length, heads=1, kv_heads=1, size=64, batch=1):

@@ -37,6 +37,7 @@ VARIANTS = {
     "reservoir layer": {"num_layers": 2, "frozen_layers": (0,)},
     "experts": {"num_experts": 4, "activation": "swiglu"},
     "dropout": {"dropout": 0.1},
+    "signature loss": {"signature_loss": 0.1},
     "no skips": {"skips": False},
     "no feed-forward": {"feed_forward": False},
     "lstm": {"network": "lstm"},

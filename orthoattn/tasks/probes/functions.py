@@ -22,6 +22,8 @@ FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "sine": lambda x: np.sin(np.pi * x.sum(1) / np.sqrt(x.shape[1])),
     "sinc": lambda x: np.sinc(3 * np.sqrt(np.mean(x**2, axis=1))),
     "product": lambda x: x[:, 0] * x[:, -1],
+    # Signs that no smooth function predicts: only memorising the training set lowers the error.
+    "random": lambda x: 1.0 - 2 * (np.floor(x * 2**20).sum(1) % 2),
 }
 
 

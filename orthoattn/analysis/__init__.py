@@ -1,0 +1,96 @@
+"""Look inside a run: `capture` gives arrays, and pure functions measure them.
+
+`docs/analysis.md` pairs each measure with its null and its plot.
+"""
+
+from orthoattn.analysis.attention import (
+    divergence,
+    entropy,
+    equivariance_error,
+    head_similarity,
+    induction_score,
+    previous_token_score,
+    uniform_like,
+)
+from orthoattn.analysis.capturing import Capture, capture
+from orthoattn.analysis.features import (
+    anisotropy,
+    contraction,
+    expert_load,
+    expert_specialisation,
+    persistence,
+    selectivity,
+)
+from orthoattn.analysis.matrices import (
+    condition_number,
+    gaussian_like,
+    jl_distortion,
+    orthogonality_error,
+    qk_form,
+    spectrum,
+    split_heads,
+    subspace_overlap,
+)
+from orthoattn.analysis.paths import (
+    euler_refinement,
+    holonomy,
+    paraphrase_convergence,
+    path_decomposition,
+    random_walk_like,
+    rank_collapse,
+    trajectory,
+)
+from orthoattn.analysis.probing import (
+    blocks,
+    feed_forwards,
+    gradient_norms,
+    qk_matrices,
+    sharpness,
+    untrained,
+)
+from orthoattn.analysis.reservoirs import forgetting, memory_capacity
+from orthoattn.maths.signatures import chen, log_signature, signature
+
+__all__ = [
+    "Capture",
+    "anisotropy",
+    "blocks",
+    "capture",
+    "chen",
+    "condition_number",
+    "contraction",
+    "divergence",
+    "entropy",
+    "equivariance_error",
+    "euler_refinement",
+    "expert_load",
+    "expert_specialisation",
+    "feed_forwards",
+    "forgetting",
+    "gaussian_like",
+    "gradient_norms",
+    "head_similarity",
+    "holonomy",
+    "induction_score",
+    "jl_distortion",
+    "log_signature",
+    "memory_capacity",
+    "orthogonality_error",
+    "paraphrase_convergence",
+    "path_decomposition",
+    "persistence",
+    "previous_token_score",
+    "qk_form",
+    "qk_matrices",
+    "random_walk_like",
+    "rank_collapse",
+    "selectivity",
+    "sharpness",
+    "signature",
+    "spectrum",
+    "split_heads",
+    "subspace_overlap",
+    "trajectory",
+    "uniform_like",
+    "untrained",
+]

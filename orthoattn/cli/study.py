@@ -1,0 +1,49 @@
+"""`orthoattn study`."""
+
+import argparse
+import shlex
+import sys
+
+import orthoattn
+from orthoattn.cli.arguments import add_json, print_fields, print_json
+from orthoattn.errors import require
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", metavar="NAME", help="or a YAML file; none lists them")
+    parser.add_argument("--size", default="small", help="smoke, small (the default) or full")
+    parser.add_argument("--workdir", default="runs/studies", metavar="DIR", help="for all studies")
+    parser.add_argument("--data", metavar="DIR", help="what stands for data/ in data.path")
+    parser.add_argument("--jobs", action="store_true", help="list the runs that can start now")
+    parser.add_argument("--job", metavar="ID", help="do one run from that list")
+    add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from orthoattn.studies import design, report, running
+
+    modes = [arguments.jobs, arguments.job is not None, arguments.json]
+    require(sum(modes) < 2, "give only one of --jobs, --job and --json")
+    name, size, workdir, data = (getattr(arguments, x) for x in ("name", "size", "workdir", "data"))
+    if name is None:
+        require(not any(modes), "name a study")
+        print_fields({n: design.read_study(n, size).question for n in design.built_in()})
+    elif arguments.jobs:
+        jobs = running.pending(running.arms_of(design.read_study(name, size, data), workdir))
+        command = ["orthoattn", "study", name, "--size", size, "--workdir", workdir]
+        for key in jobs:
+            print(shlex.join([*command, *(["--data", data] if data else []), "--job", key]))
+        advice = "Run them, then list again" if jobs else "Run the study to write its report"
+        print(f"{len(jobs)} jobs can start now. {advice}.", file=sys.stderr)
+    elif arguments.job is not None:
+        running.run_job(
+            running.arms_of(design.read_study(name, size, data), workdir), arguments.job
+        )
+    else:
+        results = orthoattn.study(name, workdir, size=size, data=data)
+        if arguments.json:
+            return print_json(results)
+        print(f"{results['question']}  {results['verdict']}")
+        for claim in results["claims"]:
+            _, bound, found = report.describe_claim(claim)
+            print(f"  {claim['verdict']:<13}{claim['text']}: {found}, against {bound}")

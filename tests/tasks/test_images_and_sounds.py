@@ -1,0 +1,104 @@
+import jax
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from PIL import Image
+from scipy.io import wavfile
+
+from orthoattn import UserError
+from orthoattn.data.examples.audio import log_mel, read_sounds
+from orthoattn.data.examples.config import AudioConfig, ExamplesConfig, ImagesConfig
+from orthoattn.data.examples.images import read_images
+from orthoattn.tasks.images import augment
+from tests.tasks.files import open_data, tone, write_idx
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 6, 6), np.uint8)
+LABELS = np.array([0, 1, 1, 0])
+AUDIO = AudioConfig(sample_rate=8000, mels=24)
+
+
+def images(path):
+    examples = read_images(str(path), ImagesConfig(size=6, channels=1), ExamplesConfig())["train"]
+    return sorted((example.label, example.input.tobytes()) for example in examples)
+
+
+def test_idx_a_folder_of_classes_and_tfds_give_the_same_images(tmp_path, make_tfds):
+    expected = sorted((str(y), x.tobytes()) for x, y in zip(PIXELS, LABELS, strict=True))
+    (tmp_path / "idx").mkdir()
+    assert images(write_idx(tmp_path / "idx", PIXELS, LABELS)) == expected
+
+    for index, mode in enumerate(("L", "RGB", "RGBA", "P")):
+        folder = tmp_path / "my photos" / str(LABELS[index])
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(PIXELS[index]).convert(mode).save(folder / f"图 {index}.PNG")
+    assert images(tmp_path / "my photos") == expected
+
+    image, label = tfds.features.Image(shape=(6, 6, 1)), tfds.features.ClassLabel(num_classes=2)
+    files = sorted((tmp_path / "my photos").glob("*/*"))  # Encoding arrays would need TensorFlow.
+    for file in files:
+        Image.open(file).convert("L").save(file)
+    rows = [{"image": str(file), "label": int(file.parent.name)} for file in files]
+    features = tfds.features.FeaturesDict({"image": image, "label": label})
+    assert images(make_tfds("tiles", features, train=rows)) == expected
+
+
+def test_damaged_images_are_named(tmp_path):
+    file = write_idx(tmp_path, PIXELS, LABELS[:3]) / "train-images-idx3-ubyte"
+    with pytest.raises(UserError, match="4 images, but its file of labels has 3"):
+        images(tmp_path)
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(UserError, match="promises 144 values, but 143"):
+        images(tmp_path)
+    for name in "ab":
+        (tmp_path / "photos" / name).mkdir(parents=True)
+        (tmp_path / "photos" / name / "1.png").write_text("not pixels")
+    with pytest.raises(UserError, match=r"1\.png: not an image"):
+        images(tmp_path / "photos")
+
+
+def test_augmenting_moves_an_image_by_at_most_the_shift_and_may_mirror_it():
+    dot = np.zeros((400, 8, 8, 1), np.float32)
+    dot[:, 4, 1] = 1
+    varied = augment(jax.random.key(0), dot, ImagesConfig(size=8, shift=1, flip=True))
+    _, rows, columns, _ = np.nonzero(np.asarray(varied))
+    assert (len(rows), set(rows), set(columns)) == (400, {3, 4, 5}, {0, 1, 2, 5, 6, 7})
+
+
+@pytest.mark.parametrize("hertz", [300, 1000, 3000])
+def test_a_tone_is_loudest_in_the_band_of_its_mel_value(hertz):
+    frames = log_mel((8000, tone(hertz, seconds=1)), AUDIO)
+    centres = np.linspace(0, np.log10(1 + 4000 / 700), 26)[1:-1]
+    assert frames.shape == (98, 24)
+    assert set(frames.argmax(1)) == {np.abs(centres - np.log10(1 + hertz / 700)).argmin()}
+
+
+def test_a_recording_gives_the_same_frames_however_it_is_saved(tmp_path):
+    def sound(rate):
+        return sum(tone(hertz, rate=rate) for hertz in range(70, 3000, 70)) / 50
+
+    saved = {
+        "a_16 bits.wav": (8000, np.int16(sound(8000) * 30000)),
+        "b_quiet stereo floats.WAV": (8000, np.float32(np.c_[sound(8000), sound(8000)] / 10)),
+        "c_resampled.wav": (48000, np.int32(sound(48000) * 2**30)),
+    }
+    for name, (rate, samples) in saved.items():
+        wavfile.write(tmp_path / name, rate, samples)
+    examples = read_sounds(str(tmp_path), ExamplesConfig(label_from="name"))["train"]
+    assert [example.label for example in examples] == ["a", "b", "c"]
+    first, *others = (log_mel(example.input, AUDIO) for example in examples)
+    for frames in others:
+        assert np.abs(frames - first).mean() < 0.02
+
+    (tmp_path / "d_cut.wav").write_bytes((tmp_path / "a_16 bits.wav").read_bytes()[:500])
+    with pytest.raises(UserError, match=r"d_cut\.wav: not a whole"):
+        read_sounds(str(tmp_path), ExamplesConfig(label_from="name"))
+
+
+@pytest.mark.parametrize(
+    ("preset", "folder", "sizes"),
+    [("mnist", "mnist", [7500, 500, 2000]), ("spoken_digits", "fsdd", [810, 90, 300])],
+)
+def test_the_real_sets_are_split_as_documented(real_data, preset, folder, sizes):
+    splits = open_data(preset, f"data.path={real_data / folder}").splits.values()
+    assert [len(split) for split in splits] == sizes
+    assert len({origin for split in splits for origin in split.origins}) == sum(sizes)

@@ -1,0 +1,85 @@
+import gzip
+
+import jax
+import numpy as np
+import optax
+import pytest
+import sacrebleu
+import tensorflow_datasets as tfds
+
+import orthoattn
+from orthoattn.data.examples.parallel import read_parallel
+from tests.tasks.files import open_data, write_parallel
+
+BYTES = "data.tokenizer=bytes", "data.vocab_size=", "data.seq_len=32", "data.valid_fraction=0"
+
+
+def pairs(path):
+    [split] = read_parallel(str(path), "en", "de", None).values()
+    return sorted(zip(split.sources, split.targets, strict=True))
+
+
+def test_files_and_tfds_give_the_same_pairs(tmp_path, make_tfds):
+    expected = [("a cat", "eine Katze"), ("big\u2028gap", "große\tLücke")]
+    (tmp_path / "my text.EN").write_bytes("a cat\r\n\r\nbig\u2028gap".encode("utf-16"))
+    (tmp_path / "my text.de.gz").write_bytes(gzip.compress("eine Katze\n\ngroße\tLücke\n".encode()))
+    assert pairs(tmp_path) == pairs(tmp_path / "my text") == expected
+    rows = [{"en": source, "de": target} for source, target in expected]
+    assert pairs(make_tfds("mini", tfds.features.Translation(["de", "en"]), train=rows)) == expected
+
+
+def test_files_of_different_lengths_are_refused(tmp_path):
+    (tmp_path / "a.en").write_text("one\ntwo\n")
+    (tmp_path / "a.de").write_text("eins\n")
+    with pytest.raises(orthoattn.UserError, match=r"a\.en has 2 lines but .*a\.de has 1"):
+        pairs(tmp_path)
+
+
+def test_multi30k_has_its_published_sizes(real_data):
+    splits = read_parallel(str(real_data / "multi30k"), "en", "de", None)
+    assert {k: len(v) for k, v in splits.items()} == {"train": 29000, "valid": 1014, "test": 1000}
+
+
+def test_packing_keeps_each_pair_once_and_together(tmp_path):
+    rows = open_data("multi30k", f"data.path={write_parallel(tmp_path)}", *BYTES).training
+    batch, found = rows.take(np.arange(len(rows))), []
+    for row in range(len(rows)):
+        for segment in range(1, batch["segment_ids"][row].max() + 1):
+            source = batch["source"][row][batch["source_segment_ids"][row] == segment]
+            target = batch["targets"][row][batch["segment_ids"][row] == segment]
+            found.append(tuple(bytes(x[:-1].tolist()).decode() for x in (source, target)))
+    assert sorted(found) == pairs(tmp_path)
+    assert len(rows) < len(found) / 2
+
+
+def small_task(tmp_path, *settings):
+    shape = "model.d_model=16", "model.num_layers=1", f"data.path={write_parallel(tmp_path, 4)}"
+    config = orthoattn.load_config("multi30k", *shape, *BYTES, *settings)
+    task = config.make_task({"vocab_size": 256, "separator": 255})
+    return task, task.open(config)
+
+
+def test_label_smoothing_is_optaxs(tmp_path):
+    task, data = small_task(tmp_path, "translation.label_smoothing=0.2")
+    batch = next(data.train_batches(batch_size=2, seed=0))
+    inputs = [batch[k] for k in ("source", "inputs", "source_segment_ids", "segment_ids")]
+
+    @jax.jit
+    def both(key):
+        logits, variables = task.model.init_with_output(key, *inputs)
+        smooth = optax.smooth_labels(jax.nn.one_hot(batch["targets"], 256), 0.2)
+        theirs = (optax.softmax_cross_entropy(logits, smooth) * batch["weights"]).sum()
+        return task.model.apply(variables, batch, method=task.loss), theirs
+
+    np.testing.assert_allclose(*both(jax.random.key(0)), rtol=1e-5)
+
+
+def test_bleu_is_sacrebleus_on_the_real_rows_alone(tmp_path):
+    task, data = small_task(tmp_path)
+    references = data.split("train").texts.targets
+    texts = [text + " A" for text in references]
+    rows = np.array([list(text.encode().ljust(31, b"\xff")) for text in (*texts, "padding")])
+    result = task.summarise([(6.0, 3.0, rows)], data, "train")
+    assert [row["prediction"] for row in result["predictions"]] == texts
+    assert result["bleu"] == pytest.approx(sacrebleu.corpus_bleu(texts, [references]).score)
+    assert 50 < result["bleu"] < 100
