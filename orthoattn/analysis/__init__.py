@@ -48,6 +48,7 @@ from orthoattn.analysis.probing import (
     sharpness,
     untrained,
 )
+from orthoattn.analysis.reporting import report
 from orthoattn.analysis.reservoirs import forgetting, memory_capacity
 from orthoattn.maths.signatures import chen, log_signature, signature
 
@@ -84,6 +85,7 @@ __all__ = [
     "qk_matrices",
     "random_walk_like",
     "rank_collapse",
+    "report",
     "selectivity",
     "sharpness",
     "signature",

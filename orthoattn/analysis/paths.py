@@ -4,7 +4,6 @@ The null is `random_walk_like`, or an untrained model.
 """
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -121,7 +120,7 @@ def holonomy(states: ArrayLike) -> np.ndarray:
     """
     points = np.moveaxis(unit(states), 0, -2)
     # Only the span of the states turns, so work in a basis of it.
-    points = np.linalg.qr(points.swapaxes(-1, -2), mode="r").swapaxes(-1, -2)
+    points = np.linalg.qr(points.swapaxes(-1, -2)).R.swapaxes(-1, -2)
     total = identity = np.eye(points.shape[-1])
     for index in range(points.shape[-2]):
         a, b = (points[..., i % points.shape[-2], :, None] for i in (index, index + 1))
@@ -129,7 +128,7 @@ def holonomy(states: ArrayLike) -> np.ndarray:
         require((cosine > -1 + 1e-12).all(), "opposite states have no least rotation between them")
         turn = identity - both * both.swapaxes(-1, -2) / (1 + cosine) + 2 * b * a.swapaxes(-1, -2)
         total = turn @ total
-    return np.minimum(np.abs(np.angle(np.linalg.eigvals(total))).max(-1), math.pi)
+    return np.abs(np.angle(np.linalg.eigvals(total))).max(-1)
 
 
 def paraphrase_convergence(paraphrases: Sequence[ArrayLike]) -> np.ndarray:
@@ -138,5 +137,5 @@ def paraphrase_convergence(paraphrases: Sequence[ArrayLike]) -> np.ndarray:
     Its null is the same measure of unrelated inputs, which also draw together with depth.
     """
     require(len(paraphrases) > 1, "paraphrase_convergence needs two or more inputs")
-    means = [unit(np.mean(states, axis=-2)) for states in paraphrases]
+    means = [unit(np.asarray(states).mean(-2)) for states in paraphrases]
     return np.mean([1 - np.sum(a * b, -1) for a, b in itertools.combinations(means, 2)], axis=0)

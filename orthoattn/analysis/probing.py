@@ -29,7 +29,7 @@ def untrained(run: Run) -> Run:
     """The run with the weights that its seed starts from: the null of most measures."""
     task, key = task_of(run), jax.random.key(run.config.train.seed)
     batch = {name: np.zeros(x.shape, x.dtype) for name, x in task.batch_shapes(1).items()}
-    fresh = jax.jit(lambda: run.model.init(key, batch, method=task.loss))()
+    fresh = jax.jit(lambda key: run.model.init(key, batch, method=task.loss))(key)
     variables = {name: fresh.get(name, {}) for name in ("params", "frozen")}
     return dataclasses.replace(run, step=0, variables=variables)
 
@@ -118,6 +118,7 @@ def _gradient(run: Run) -> Callable[[Any], Any]:
 
 def gradient_norms(run: Run) -> np.ndarray:
     """The norm of the gradient of each block's trained weights, on the first training batch."""
+    require(run.config.model.uses("num_layers"), "the model has no layers")
     squares = np.zeros(run.config.model.num_layers)
     for path, grad in flatten_dict(_gradient(run)(run.variables["params"])).items():
         if (layer := layer_of(path)) is not None:

@@ -51,10 +51,8 @@ def _default_workdir(name: str) -> str:
 def _plot_losses(run: "orthoattn.Run") -> str:
     from orthoattn.runs.files import write_whole
 
-    rows, curves = run.metrics(), {}
-    for label, key in (("training", "loss"), ("validation", "valid_loss")):
-        if logged := [row for row in rows if row.get(key) is not None]:
-            curves[label] = [row["step"] for row in logged], [row[key] for row in logged]
+    logged = {"training": run.curve("loss"), "validation": run.curve("valid_loss")}
+    curves = {label: curve for label, curve in logged.items() if curve[0]}
     image = io.BytesIO()
     orthoattn.plots.loss_curves(curves).figure.savefig(image, dpi=150)  # type: ignore[union-attr]
     write_whole(run.workdir / "loss.png", image.getvalue())

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from orthoattn.errors import UserError, import_extra, require
+from orthoattn.errors import import_extra, require
 from orthoattn.runs.config_loading import to_yaml
-from orthoattn.runs.files import absolute, write_whole
+from orthoattn.runs.files import write_output
 from orthoattn.runs.run import Run, task_of
 
 _ARGUMENTS = ("source", "inputs", "source_segment_ids", "segment_ids")  # As networks order them.
@@ -22,7 +22,7 @@ def export_weights(run: Run, path: str | os.PathLike[str]) -> None:
     tensors = {name: np.array(x, order="C") for name, x in flat.items()}
     metadata = {"config": to_yaml(run.config), "step": str(run.step)}
     safetensors = import_extra("safetensors.numpy", "hf", "exporting weights")
-    _write(path, safetensors.save(tensors, metadata))
+    write_output(path, safetensors.save(tensors, metadata))
 
 
 def export_forward(run: Run, path: str | os.PathLike[str], *, batch_size: int = 1) -> None:
@@ -45,11 +45,4 @@ def export_forward(run: Run, path: str | os.PathLike[str], *, batch_size: int = 
     shapes = [batch[name] for name in _ARGUMENTS if name in batch]
     exported = jax.export.export(jax.jit(forward), platforms=("cpu", "cuda", "tpu"))(*shapes)
     import_extra("flatbuffers", "hf", "jax.export")
-    _write(path, bytes(exported.serialize()))
-
-
-def _write(path: str | os.PathLike[str], data: bytes) -> None:
-    try:
-        write_whole(absolute(path), data)
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
+    write_output(path, bytes(exported.serialize()))

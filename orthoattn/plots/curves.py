@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from orthoattn.plots.style import COLOURS, NULL, add_legend, axes, legible, name_axes, plain
+from orthoattn.plots.style import COLOURS, add_legend, axes, legible, line_style, name_axes, plain
 
 Series = Mapping[str, Any]  # Each label's values, or a tuple of its positions and values.
 
@@ -27,9 +27,7 @@ def lines(
     ax, handles, whole = axes(ax), [], True
     for index, (_, points) in enumerate([*series.items(), *(null or {}).items()]):
         x, y = points if isinstance(points, tuple) else (np.arange(len(points)), points)
-        style: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)]}
-        if index >= len(series):
-            style = NULL | {"linestyle": ("--", ":", "-.")[(index - len(series)) % 3]}
+        style = line_style(index, len(series))
         marker = "o" if len(x) < 16 and (index < len(series) or len(x) == 1) else None
         handles += ax.plot(x, np.array(y, float), marker=marker, markersize=4, **style)
         whole &= np.asarray(x).dtype.kind in "iu"
@@ -65,8 +63,7 @@ def histograms(
     edges = np.histogram_bin_edges(np.concatenate(values).astype(float).round(5), 30)
     for index, x in enumerate(values):
         counts = np.histogram(np.clip(x, edges[0], edges[-1]), edges)[0]
-        own = {"color": COLOURS[index % len(COLOURS)], "linewidth": 1.6}
-        style: dict[str, Any] = own if index < len(samples) else NULL
+        style = line_style(index, len(samples))
         handles.append(ax.stairs(counts / max(len(x), 1), edges, **style))
     add_legend(ax, handles, [*samples, *(null or {})])
     name_axes(ax, xlabel, "share")

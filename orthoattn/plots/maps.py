@@ -27,9 +27,8 @@ def heatmap(
     require(x.ndim == 2, f"expected one matrix, not {x.shape}: pick a layer or a head first")
     largest = np.nanmax(np.abs(x))
     low, high = limits or (-largest if np.nanmin(x) < 0 else 0, largest)
-    aspect = "equal" if x.shape[0] == x.shape[1] else "auto"
     colours = "RdBu_r" if low < 0 else "Blues"
-    image = ax.imshow(x, colours, vmin=low, vmax=high, aspect=aspect, interpolation="none")
+    image = ax.imshow(x, colours, vmin=low, vmax=high, aspect="auto", interpolation="none")
     ax.figure.colorbar(image, ax=ax, shrink=0.8).set_label(legible(label), **plain())
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -57,7 +56,8 @@ def attention_map(
     for axis, labels, turn in ((ax.xaxis, keys, 90), (ax.yaxis, tokens, 0)):
         if len(labels) <= _MOST_LABELS:
             shown = [legible(label.replace(" ", "·")) for label in labels]
-            size = 9 if len(labels) <= 20 else 7
+            size = 9 if len(labels) <= 24 else 7
             axis.set_ticks(range(len(labels)), shown, rotation=turn, fontsize=size, **plain())
     ax.tick_params(length=0)
+    ax.set_aspect("equal")
     return ax

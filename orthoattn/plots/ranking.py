@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from orthoattn.plots.style import COLOURS, axes, legible, name_axes, plain
+from orthoattn.plots.style import COLOURS, axes, legible, line_style, name_axes, plain
 
 
 def _rows(ax: Axes | None, names: Iterable[str], label: str) -> Axes:
@@ -28,10 +28,16 @@ def bars(values: Mapping[str, float], *, label: str, ax: Axes | None = None) -> 
 
 
 def dots(
-    samples: Mapping[str, Sequence[float | None]], *, label: str, ax: Axes | None = None
+    samples: Mapping[str, Sequence[float | None]],
+    *,
+    label: str,
+    null: float | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
-    """Draws a dot for each of a name's values, and a stroke at their mean."""
+    """Draws a dot for each of a name's values, a stroke at their mean, and a dashed `null`."""
     ax = _rows(ax, samples, label)
+    if null is not None:
+        ax.axvline(null, **line_style(0, 0))
     for row, values in enumerate(samples.values()):
         x, colour = np.array(values, float), COLOURS[row % len(COLOURS)]
         ax.plot(x, np.full(len(x), row), "o", color=colour, alpha=0.55, markersize=5)

@@ -15,13 +15,20 @@ COLOURS = (
     *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"),
     *("#000000", "#882255", "#999933", "#332288"),
 )
-NULL = {"color": "#888888", "linestyle": "--", "linewidth": 1.2}
 _CJK_FONTS = (
     *("Noto Sans CJK SC", "Noto Sans CJK JP", "Noto Sans SC", "Source Han Sans SC", "PingFang SC"),
     *("Microsoft YaHei", "WenQuanYi Micro Hei", "WenQuanYi Zen Hei", "Arial Unicode MS"),
 )
 # Set while drawing SVG for a browser, which brings its own fonts.
 any_character = contextvars.ContextVar("any_character", default=False)
+
+
+def line_style(index: int, count: int) -> dict[str, Any]:
+    """Colours for the first `count` lines, and then the greys of their nulls."""
+    if index < count:
+        return {"color": COLOURS[index % len(COLOURS)], "linewidth": 1.6}
+    dashes = ("--", ":", "-.")[(index - count) % 3]
+    return {"color": "#777777", "linestyle": dashes, "linewidth": 1.2}
 
 
 def axes(ax: Axes | None, size: tuple[float, float] = (5.5, 3.4)) -> Axes:

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from orthoattn.errors import require, require_positive
+from orthoattn.runs.display import html_table
 from orthoattn.runs.hosts import DistributedConfig
 from orthoattn.sharding import RULES, MeshConfig
 from orthoattn.tasks import TASKS
@@ -99,6 +100,14 @@ class Config(Recipe, Setup):
             is_section = isinstance(value, dict)
             flat |= {f"{name}.{k}": v for k, v in value.items()} if is_section else {name: value}
         return flat
+
+    def changed(self) -> dict[str, Any]:
+        """The dotted keys whose values are not the defaults."""
+        defaults = Config().flat()
+        return {key: value for key, value in self.flat().items() if value != defaults[key]}
+
+    def _repr_html_(self) -> str:
+        return html_table("Config, where it differs from the defaults", self.changed())
 
     def check_mesh(self, num_devices: int, *, training: bool = True) -> None:
         """Refuses a mesh that does not divide what it must split."""

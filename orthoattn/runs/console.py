@@ -40,7 +40,8 @@ def console() -> Console:
 
 def describe_model(config: Config) -> str:
     model = config.model
-    text = f"{model.network}, {model.num_layers} layers of width {model.d_model}"
+    layers = f"{model.num_layers} layers of " * model.uses("num_layers")
+    text = f"{model.network}, {layers}width {model.d_model}"
     if model.uses("attention"):
         text += f", {model.num_heads} heads, {model.attention}, position {model.position}"
     if model.uses("qk"):
@@ -88,6 +89,9 @@ def progress_bar(start: int, total: int) -> Iterator[Callable[[int, Row | None],
         progress.TimeRemainingColumn(elapsed_when_finished=True),
         progress.TextColumn("{task.description}", markup=False),
     )
+    if screen.is_jupyter:  # Rich would need ipywidgets; a line now and then does as well.
+        yield _sparse_lines(screen, total)
+        return
     with progress.Progress(
         *columns, console=screen, refresh_per_second=2, redirect_stdout=False
     ) as bar:
@@ -98,10 +102,22 @@ def progress_bar(start: int, total: int) -> Iterator[Callable[[int, Row | None],
             bar.update(
                 task, completed=step, description=describe_row(row) if row and training else None
             )
-            if row and not (training and (screen.is_terminal or screen.is_jupyter)):
+            if row and not (training and screen.is_terminal):
                 screen.print(f"step {step}/{total}  {describe_row(row)}")
 
         yield show
+
+
+def _sparse_lines(screen: Console, total: int) -> Callable[[int, Row | None], None]:
+    shown = 0
+
+    def show(step: int, row: Row | None) -> None:
+        nonlocal shown
+        if row and (step == total or step - shown >= total / 4):
+            screen.print(f"step {step}/{total}  {describe_row(row)}")
+            shown = step
+
+    return show
 
 
 def printable(text: str) -> str:

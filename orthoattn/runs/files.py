@@ -6,6 +6,7 @@ from typing import Any
 from etils import epath
 
 from orthoattn.data import files
+from orthoattn.errors import UserError
 
 
 def absolute(path: str | os.PathLike[str]) -> epath.Path:
@@ -43,3 +44,11 @@ def write_whole(path: epath.Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_output(path: str | os.PathLike[str], data: bytes) -> None:
+    """Writes a file that the user named."""
+    try:
+        write_whole(absolute(path), data)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error

@@ -17,10 +17,11 @@ from orthoattn.data import Tokenizer
 from orthoattn.errors import UserError, require
 from orthoattn.layers.weights import Variables
 from orthoattn.models.sampling import Sampler, continue_document
-from orthoattn.runs import hosts
+from orthoattn.runs import console, hosts
 from orthoattn.runs.checkpoints import Checkpoints
 from orthoattn.runs.config import Config, differences
 from orthoattn.runs.config_loading import load_config
+from orthoattn.runs.display import html_table
 from orthoattn.runs.files import absolute
 from orthoattn.runs.logs import Row, best_step, read_metrics
 from orthoattn.runs.workdir import WorkFolder
@@ -28,6 +29,7 @@ from orthoattn.runs.yaml_settings import read_override
 from orthoattn.tasks import TASKS
 from orthoattn.tasks.base import Dataset, Task
 from orthoattn.training.layout import Layout
+from orthoattn.training.state import count
 from orthoattn.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -51,6 +53,25 @@ class Run:
     def metrics(self) -> list[Row]:
         """The rows of `metrics.jsonl`."""
         return read_metrics(self.workdir)
+
+    def curve(self, name: str = "loss") -> tuple[list[int], list[float]]:
+        """The steps and values of one logged metric, as `plots.loss_curves` takes them."""
+        rows = [row for row in self.metrics() if row.get(name) is not None]
+        return [row["step"] for row in rows], [row[name] for row in rows]
+
+    def _summary(self) -> dict[str, Any]:
+        trained, frozen = (count(self.variables.get(name, {})) for name in ("params", "frozen"))
+        rows = (row for row in self.metrics() if row["step"] <= self.step)
+        latest = {k: v for row in rows for k, v in row.items() if k.startswith(("loss", "valid_"))}
+        return {
+            "model": console.describe_model(self.config),
+            "parameters": f"{trained:,} trained, {frozen:,} frozen",
+            "step": f"{self.step:,} of {self.config.train.steps:,}",
+            **latest,
+        }
+
+    def _repr_html_(self) -> str:
+        return html_table(f"Run {self.workdir.name}", self._summary())
 
 
 def load(workdir: str | os.PathLike[str], *overrides: str, checkpoint: int | str = "latest") -> Run:

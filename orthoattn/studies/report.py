@@ -63,6 +63,7 @@ def _summary(results: Results) -> list[str]:
         f"**Verdict: {results['verdict']}.** Study {_text(results['study'])}, size "
         f"{_text(results['size'])}, on {'; '.join(results['devices'])}. Ranges are 95% intervals "
         "over seeds, and differences are paired by seed. `results.json` has every run and setting.",
+        *["A smoke size only shows that the study runs."] * (results["size"] == "smoke"),
         "",
         *(_table(("Claim", "Measure", "Bound", "Found", "Verdict"), rows) if rows else []),
         "",

@@ -1,0 +1,99 @@
+import base64
+import html.parser
+import io
+import warnings
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import orthoattn
+from orthoattn import analysis, plots
+from orthoattn.cli import main
+from orthoattn.plots import style
+from tests.support import TINY, write_text
+
+AWKWARD = "$x_$ <b>注"
+PLOTS = {
+    "attention_map": lambda **ax: plots.attention_map(np.eye(2), [AWKWARD, "\n"], **ax),
+    "barcode": lambda **ax: plots.barcode([[[0, np.inf]], np.empty((0, 2))], **ax),
+    "bars": lambda **ax: plots.bars({AWKWARD: 1.0}, label=AWKWARD, **ax),
+    "dots": lambda **ax: plots.dots({AWKWARD: [1, None]}, label=AWKWARD, null=0, **ax),
+    "heatmap": lambda **ax: plots.heatmap(-np.eye(2), label=AWKWARD, **ax),
+    "histograms": lambda **ax: plots.histograms({AWKWARD: [1, 1]}, null={"_": [np.nan]}, **ax),
+    "lines": lambda **ax: plots.lines({AWKWARD: [1, 2]}, null={"_a": [0, 0]}, **ax),
+    "loss_curves": lambda **ax: plots.loss_curves({AWKWARD: ([1], [2])}, **ax),
+    "paths": lambda **ax: plots.paths(np.eye(4).reshape(2, 2, 4), [AWKWARD], **ax),
+}
+
+
+@pytest.mark.parametrize("name", plots.__all__)
+def test_a_plot_draws_on_the_axes_given_with_no_markup_and_no_missing_glyph(name):
+    ax = Figure().subplots()
+    with warnings.catch_warnings(action="error"):
+        assert PLOTS[name](ax=ax) is ax
+        ax.figure.savefig(io.BytesIO())
+    assert ax.has_data()
+
+
+def test_without_a_font_for_it_a_character_is_spelt_out(monkeypatch):
+    monkeypatch.setattr(style, "_fonts", lambda: ([], set(range(128))))
+    assert style.legible("a注\n") == r"a\u6ce8\n"
+
+
+class Page(html.parser.HTMLParser):
+    """The tags, the text, and the text within the figures."""
+
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.text, self.labels = [], "", set()
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        for name, value in attributes:
+            if name in ("src", "href"):
+                image = base64.b64decode(value.removeprefix("data:image/svg+xml;base64,"))
+                self.labels |= set(ElementTree.fromstring(image).itertext())
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    text = write_text(folder / "a.txt")
+    text.write_text("<script> $x$ " + text.read_text("utf-8"), "utf-8")
+    common = *TINY, f"data.path={text}", "data.tokenizer=words", "model.backend=reference"
+    arms = {"<i>frozen": "model.num_layers=2", "lstm": "model.network=lstm"}
+    return [
+        orthoattn.train(orthoattn.load_config("quickstart", *common, setting), folder / name)
+        for name, setting in arms.items()
+    ]
+
+
+@pytest.mark.slow
+def test_the_report_shows_runs_side_by_side_and_keeps_text_as_text(runs, capsys):
+    text = "<script> $x$ 注意 unheard cat cat"
+    main(["analyze", *(str(run.workdir) for run in runs), "--text", text])
+    page = Page((runs[0].workdir / "report.html").read_text("utf-8"))
+    assert capsys.readouterr().out.strip().endswith("report.html")
+    assert not {"script", "i", "link"} & set(page.tags)
+    assert page.tags.count("figure") == page.tags.count("figcaption") > 15
+    assert {"<script>", "$x$", "注意", "<unk>"} <= page.labels
+    for expected in (text, "<i>frozen", "model.network=lstm is not a Transformer"):
+        assert expected in page.text
+
+
+@pytest.mark.slow
+def test_a_run_shows_itself_and_its_untrained_twin_is_its_start(runs):
+    run = runs[0]
+    assert "<i>frozen" in Page(run._repr_html_()).text
+    assert "data.tokenizerwords" in Page(run.config._repr_html_()).text
+    start = analysis.untrained(run)
+    np.testing.assert_allclose(*(analysis.qk_matrices(x) for x in (run, start)), atol=1e-6)
+    # The first step's logged norm also has the embedding's and the last norm's gradients.
+    share = np.linalg.norm(analysis.gradient_norms(start)) / run.curve("grad_norm")[1][0]
+    assert 0.1 < share < 1
