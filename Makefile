@@ -38,7 +38,7 @@ bench: install
 
 # Interprets and lowers the Hopper kernel, which needs the newest JAX and so Python 3.12.
 test-hopper: .venv-hopper/installed
-	.venv-hopper/bin/python $(PYTEST) -m "hopper and not device"
+	.venv-hopper/bin/python $(PYTEST) -m "hopper and not device" tests/kernels
 
 # Compiles the Hopper kernel for an H100 without one. It downloads about 6 GB of CUDA libraries.
 compile-h100:
@@ -66,5 +66,6 @@ $(BIN)/python:
 
 .venv-hopper/installed: pyproject.toml constraints-hopper.txt
 	$(PYTHON312) -m venv .venv-hopper
-	.venv-hopper/bin/python -m pip install --quiet -c constraints-hopper.txt -e ".[dev]"
+	.venv-hopper/bin/python -m pip install --quiet -c constraints-hopper.txt \
+		-e . chex hypothesis pytest pytest-xdist
 	@touch $@

@@ -19,8 +19,8 @@ parts:
     vary: {model.d_model: [4, 16, 64]}
     rates: [3e-3, 1e-2, 3e-2]
     sizes:
-      smoke: {rates: [1e-2], settings: {model.num_layers: 1, train.steps: 4}}
-      full: {seeds: 5, rates: [1e-3, 3e-3, 1e-2, 3e-2], settings: {train.steps: 50000}}
+      smoke: {rates: [1e-2], vary: {model.d_model: [4]}, settings: {train.steps: 4}}
+      full: {seeds: 5, rates: [1e-3, 3e-3, 1e-2, 3e-2], vary: {model.d_model: [4, 16, 64, 256, 1024]}, settings: {train.steps: 50000}}
   ELM:
     settings:
       model: {network: elm, ridge: 1e-2}
@@ -29,6 +29,8 @@ parts:
       orthogonal: {model.random_weights: orthogonal}
       Gaussian: {model.random_weights: gaussian}
     vary: {model.d_model: [16, 128, 1024]}
+    sizes:
+      smoke: {vary: {model.d_model: [16]}}
 claims:
   - text: Sixteen times the width halves the error of frozen orthogonal attention
     part: Transformers

@@ -28,7 +28,7 @@ claims:
   - {text: none at 1.5×, arm: none, metric: perplexity_change_at_1.5x, at_most: 0.05}
 sizes:
   smoke:
-    only: [RoPE, Synthesizer]
+    only: [Synthesizer]
     rates: [1e-2]
     settings:
       model: {d_model: 16, num_layers: 1}

@@ -29,7 +29,7 @@ claims:
   - {text: With causal PaTH it learns the order, arm: causal PaTH, at_least: 0.9}
 sizes:
   smoke:
-    only: [none, LSTM]
+    only: [none]
     rates: [1e-2]
     settings: {model.d_model: 16, model.num_layers: 1, train.steps: 4}
   small:

@@ -33,7 +33,7 @@ claims:
     at_most: -0.1
 sizes:
   smoke:
-    only: [Gaussian, orthogonal]
+    only: [Gaussian 0.02]
     rates: [1e-2]
     settings:
       model: {d_model: 16, num_layers: 1}

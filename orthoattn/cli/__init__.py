@@ -82,7 +82,7 @@ def _private_stdout() -> Iterator[None]:
         yield
         return
     stdout.flush()
-    with open(os.dup(1), "w", 1, stdout.encoding, stdout.errors) as results:
+    with open(os.dup(1), "w", 1, stdout.encoding, "backslashreplace") as results:
         os.dup2(2, 1)
         try:
             with contextlib.redirect_stdout(results):

@@ -32,7 +32,7 @@ def lines(
         handles += ax.plot(x, np.array(y, float), marker=marker, markersize=4, **style)
         whole &= np.asarray(x).dtype.kind in "iu"
     if whole:
-        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        ax.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5], integer=True, min_n_ticks=1))
     ax.set(**{f"{axis}scale": "log" for axis in log})
     if legend and handles:
         place = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if legend == "outside" else {}

@@ -1,6 +1,7 @@
 """A study's file: its arms, its sizes, and the claims that are written down before any run."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -44,13 +45,13 @@ class Scale(_Section):
     rates: Annotated[list[pydantic.PositiveFloat], pydantic.Field(min_length=1)] | None = None
     seeds: Annotated[int, pydantic.Field(ge=3)] | None = None
     split: Literal["train", "valid", "test"] | None = None
+    vary: Annotated[dict[str, list[str]], pydantic.Field(max_length=1)] | None = None
     only: list[str] | None = None  # The arms to run; a claim about another is not judged.
 
 
 class PartFile(Scale):
     config: str | None = None
     arms: dict[str, Settings | None] | None = None
-    vary: Annotated[dict[str, list[str]], pydantic.Field(max_length=1)] | None = None
     reference: str | None = None
     metrics: Annotated[list[str], pydantic.Field(min_length=1)] | None = None
     select: str | None = None
@@ -71,7 +72,6 @@ class Part:
 
     name: str
     arms: dict[str, Config]
-    chosen: tuple[str, ...]
     varied: str | None
     reference: str
     rates: tuple[float, ...]
@@ -109,16 +109,18 @@ def read_study(name: str | os.PathLike[str], size: str, data: str | None = None)
             "small"
         }
         require(size in sizes, f"there is no size {size}: {suggestion(size, sizes)}")
-        whole = {key: _part(key, file, x, size, path.parent, data) for key, x in listed.items()}
-        checked = [_checked(claim, whole) for claim in file.claims]
+        parts = {key: _part(key, file, x, size, path.parent, data) for key, x in listed.items()}
+        # A claim may name any arm that some size has.
+        known = {
+            key: {arm for s in sizes for arm in _arms(file, x, s)} for key, x in listed.items()
+        }
+        checked = [_checked(claim, parts, known) for claim in file.claims]
     except pydantic.ValidationError as error:
         raise UserError(f"{path}: {_explain(error)}") from None
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    parts = {key: part for key, part in whole.items() if part.chosen}
-    claims = tuple(
-        c for c in checked if {c.arm, c.against or c.arm} <= {*whole[c.part or ""].chosen}
-    )
+    claims = tuple(c for c in checked if {c.arm, c.against or c.arm} <= {*parts[c.part or ""].arms})
+    parts = {key: part for key, part in parts.items() if part.arms}
     return Study(name=path.stem, question=file.question, size=size, parts=parts, claims=claims)
 
 
@@ -131,30 +133,42 @@ def _explain(error: pydantic.ValidationError) -> str:
     return f"{where} is not a key of a study: {suggestion(str(problem['loc'][-1]), known)}"
 
 
+def _layers(file: StudyFile, own: PartFile, size: str) -> list[Scale]:
+    return [x for x in (file, own, file.sizes.get(size), own.sizes.get(size)) if x is not None]
+
+
+def _last(layers: list[Scale], field: str, default: Any = None) -> Any:
+    values = (getattr(layer, field, None) for layer in reversed(layers))
+    return next((value for value in values if value is not None), default)
+
+
+def _arms(file: StudyFile, own: PartFile, size: str) -> dict[str, tuple[str, Settings]]:
+    """Each label's arm and settings: one for each value, if a key is varied."""
+    layers = _layers(file, own, size)
+    arms = {arm: settings or {} for arm, settings in _last(layers, "arms", {}).items()}
+    for key, values in _last(layers, "vary", {}).items():
+        pairs = itertools.product(arms, values)
+        return {f"{arm} @ {value}": (arm, arms[arm] | {key: value}) for arm, value in pairs}
+    return {arm: (arm, settings) for arm, settings in arms.items()}
+
+
 def _part(
     name: str, file: StudyFile, own: PartFile, size: str, folder: epath.Path, data: str | None
 ) -> Part:
-    layers = [x for x in (file, own, file.sizes.get(size), own.sizes.get(size)) if x is not None]
-
-    def last(field: str, default: Any = None) -> Any:
-        values = [getattr(layer, field, None) for layer in layers]
-        return next((value for value in reversed(values) if value is not None), default)
-
+    layers = _layers(file, own, size)
+    last = functools.partial(_last, layers)
     require(last("arms"), f"{name} has no arms")
     config = last("config") or Config()
     if isinstance(config, str) and config not in presets():
         config = folder / os.path.expanduser(config)
     common = [override for layer in layers for override in _overrides(layer.settings)]
-    [(varied, values)] = (last("vary") or {None: [None]}).items()
-    arms = {}
-    for (arm, settings), value in itertools.product(last("arms").items(), values):
-        label = f"{arm} @ {value}" if varied else arm
-        own_settings = _overrides((settings or {}) | ({varied: value} if varied else {}))
+    only, arms = last("only", list(last("arms"))), {}
+    for label, (arm, settings) in _arms(file, own, size).items():
         try:
-            arms[label] = _with_data(load_config(config, *common, *own_settings), data)
+            if arm in only:
+                arms[label] = _with_data(load_config(config, *common, *_overrides(settings)), data)
         except UserError as error:
             raise UserError(f"the arm {label!r} of {name}: {error}") from None
-    only = last("only", list(last("arms")))
     reference = last("reference", next(iter(only), ""))
     for arm in (*only, *[reference] * bool(only)):
         require(arm in last("arms"), f"{name} has no arm {arm!r}: {suggestion(arm, last('arms'))}")
@@ -162,10 +176,9 @@ def _part(
     return Part(
         name=name,
         arms=arms,
-        chosen=tuple(x for x in arms if (x.rpartition(" @ ")[0] if varied else x) in only),
-        varied=varied,
+        varied=next(iter(last("vary", {})), None),
         reference=reference,
-        rates=tuple(sorted(set(last("rates", [next(iter(arms.values())).train.learning_rate])))),
+        rates=tuple(sorted(set(last("rates", [load_config(config).train.learning_rate])))),
         seeds=last("seeds", 3),
         metrics=tuple(last("metrics", ["loss"])),
         select=last("select", "loss"),
@@ -203,14 +216,16 @@ def _with_data(config: Config, data: str | None) -> Config:
     return dataclasses.replace(config, data=dataclasses.replace(config.data, path=path))
 
 
-def _checked(claim: Claim, parts: dict[str, Part]) -> Claim:
+def _checked(claim: Claim, parts: dict[str, Part], known: dict[str, set[str]]) -> Claim:
     """With its part and metric filled in."""
     name, where = claim.part or next(iter(parts)), f"the claim {claim.text!r}"
     require(claim.part or len(parts) == 1, f"{where} must name its part")
     require(name in parts, f"{where} names no part: {suggestion(name, parts)}")
     part = parts[name]
     for arm in filter(None, (claim.arm, claim.against)):
-        require(arm in part.arms, f"{where} names no arm, {arm!r}: {suggestion(arm, part.arms)}")
+        require(
+            arm in known[name], f"{where} names no arm, {arm!r}: {suggestion(arm, known[name])}"
+        )
     metric = claim.metric or part.metrics[0]
     require(metric in part.metrics, f"{where} needs {metric} among the metrics of {name}")
     require((claim.at_most, claim.at_least) != (None, None), f"{where} needs at_most or at_least")

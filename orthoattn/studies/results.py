@@ -47,7 +47,7 @@ def _part(part: Part, arms: list[Arm]) -> Results:
         difference = None if name == against else statistics.paired(*pair, relative=True)
         arm["relative_difference"] = difference
     return {
-        **{k: v for k, v in vars(part).items() if k not in ("name", "arms", "chosen")},
+        **{k: v for k, v in vars(part).items() if k not in ("name", "arms")},
         "counts": part.must_beat is None or any(_beats(part, arm) for arm in found.values()),
         "arms": found,
     }

@@ -16,7 +16,7 @@ PathLike = str | os.PathLike[str]
 
 def arms_of(design: Study, workdir: PathLike) -> list[Arm]:
     runs = absolute(workdir) / "runs"
-    return [Arm(part, name, runs) for part in design.parts.values() for name in part.chosen]
+    return [Arm(part, name, runs) for part in design.parts.values() for name in part.arms]
 
 
 def pending(arms: list[Arm]) -> dict[str, Job]:

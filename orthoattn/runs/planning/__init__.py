@@ -127,12 +127,12 @@ def _traffic(found: list[Transfer]) -> dict[str, Any]:
         by_kind[transfer.kind] += round(transfer.sent)
     between_slices = by_kind.pop(BETWEEN_SLICES, 0)
     reductions = (t for t in found if t.kind in ("all-reduce", "reduce-scatter"))
+    in_blocks = sum(t.sent for t in reductions if re.search(r"/(Block|layer_\d+)/", t.origin))
     return {
         "interconnect_bytes_per_device": by_kind.total(),
         "interconnect_bytes_by_collective": dict(by_kind),
-        "block_reduction_bytes_per_device": round(
-            sum(t.sent for t in reductions if re.search(r"/(Block|layer_\d+)/", t.origin))
-        ),
+        # Splitting a reduction between slices makes the compiler forget where it came from.
+        "block_reduction_bytes_per_device": None if between_slices else round(in_blocks),
         "between_slices_bytes_per_device": between_slices,
     }
 
