@@ -9,7 +9,8 @@ from tests.support import ROOT
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_from_an_empty_folder_and_draws_its_figures(path, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
-    monkeypatch.delenv("MPLBACKEND")
+    for name in ("MPLBACKEND", "XLA_FLAGS", "PJRT_NPROC"):  # As a user would run it.
+        monkeypatch.delenv(name, raising=False)
     notebook = nbformat.read(path, as_version=4)
     nbclient.execute(notebook, cwd=tmp_path)
     cells = [

@@ -120,8 +120,8 @@ def _observe(module: Any, method: str, args: tuple, result: Any) -> dict[str, An
         # Averaging one-hot values gives back the weights, however they were computed.
         one_hot = jnp.broadcast_to(jnp.eye(v.shape[1])[:, None], (*v.shape[:3], v.shape[1]))
         copy = module.clone(parent=None, name=None)
-        weights: Any = copy.apply(module.variables, x, q, k, one_hot, context, method="attend")
-        return {"queries": q, "keys": k, "values": v, "attention": weights.swapaxes(1, 2)}
+        mixed: Any = copy.apply(module.variables, x, q, k, one_hot, context, method="attend")
+        return {"queries": q, "keys": k, "values": v, "attention": mixed.swapaxes(1, 2)}
     if isinstance(parent, FeedForward) and module.name == "down":
         return {"activations": args[0]}
     if isinstance(parent, Experts) and module.name == "router":

@@ -1,10 +1,7 @@
 """Orbax checkpoints: written in the background, complete or absent, and checked when read."""
 
 import contextlib
-import gc
 import logging
-import re
-import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -14,14 +11,11 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from orthoattn.errors import RunError, UserError
-from orthoattn.runs import hosts
+from orthoattn.runs import hosts, orbax_noise
 from orthoattn.runs.files import entries, stop_caching
 from orthoattn.training.layout import shardings
 
 _log = logging.getLogger(__name__)
-# Orbax logs a failed save with its traceback, and then raises it, which is where we report it.
-_ORBAX_FAILURES = re.compile(r"background save thread,|_SignalingThread\.run\(\) raised")
-logging.getLogger("absl").addFilter(lambda record: not _ORBAX_FAILURES.search(str(record.msg)))
 Parts = dict[str, Any]  # The fields of a `TrainState`, or some of them, by name.
 
 
@@ -46,6 +40,7 @@ class Checkpoints:
     def __init__(self, workdir: epath.Path) -> None:
         self.folder = workdir / "checkpoints"
         stop_caching(self.folder)
+        orbax_noise.silence()
         self._writer: Any = None
         self._tidy: Callable[[], None] | None = None  # Due once the save in progress is whole.
 
@@ -66,13 +61,11 @@ class Checkpoints:
         if not steps:
             raise UserError(f"{self.folder} holds no checkpoint yet")
         for step in steps:
-            with _abandoned_reads_silenced():
-                try:
-                    return step, self._read(step, target(step))
-                except RunError as error:
-                    path = self.folder / str(step)
-                    _log.warning("skipping the damaged checkpoint %s: %s", path, str(error))
-                gc.collect()
+            try:
+                return step, self._read(step, target(step))
+            except RunError as error:
+                path = self.folder / str(step)
+                _log.warning("skipping the damaged checkpoint %s: %s", path, error)
         raise UserError(
             f"no checkpoint in {self.folder} can be read (tried steps {list(steps)}); "
             "to train from the start, move that folder away"
@@ -154,17 +147,6 @@ class Checkpoints:
                 f"could not write a checkpoint to {self.folder}: {_cause(error)}. Earlier "
                 "checkpoints are unharmed: fix the cause and run the same command again"
             ) from error
-
-
-@contextlib.contextmanager
-def _abandoned_reads_silenced() -> Iterator[None]:
-    """When one read fails, Orbax drops the others, and each prints a traceback as it is freed."""
-    logger, hook = logging.getLogger("asyncio"), sys.unraisablehook
-    disabled, logger.disabled, sys.unraisablehook = logger.disabled, True, lambda _: None
-    try:
-        yield
-    finally:
-        logger.disabled, sys.unraisablehook = disabled, hook
 
 
 def _stored(parts: Parts, checksums: dict[str, int]) -> Parts:
