@@ -8,6 +8,8 @@ import shlex
 import orthoattn
 from orthoattn.cli.arguments import add_config, read_config, split_config
 
+_PROMPT = "If the "
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
@@ -24,8 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
     if hosts.is_first():
         screen.print(f"\nLoss plot: {_plot_losses(trained)}")
     if count:
-        sample = orthoattn.generate(trained, "The ", max_tokens=count, temperature=0.7, top_k=20)
-        screen.print(f"\nSample:\nThe {console.printable(sample)}")
+        sample = orthoattn.generate(trained, _PROMPT, max_tokens=count, temperature=0.7, top_k=20)
+        screen.print(f"\nSample:\n{_PROMPT}{console.printable(sample)}")
 
     folder = shlex.quote(workdir)
     tips = [f"orthoattn eval {folder}"]

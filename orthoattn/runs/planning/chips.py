@@ -1,7 +1,6 @@
 """TPU chips: their published figures, and stand-ins for them that the compiler accepts."""
 
 import dataclasses
-import os
 import re
 from typing import Any
 
@@ -29,14 +28,6 @@ CHIPS = {
     "v5p": Chip(96 * GIB, 4.59e14, 2e11, 2.5e10 / 4),
     "v6e": Chip(32 * GIB, 9.2e14, 2e11, 2.5e10 / 8),
 }
-# What libtpu would otherwise ask a cloud metadata server for, or write to /tmp.
-_NO_TPU_HERE = {
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_LOG_DIR": "disabled",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-}
 
 
 def find_topology(topology: str, slices: int) -> tuple[Chip, list[Any]]:
@@ -47,9 +38,6 @@ def find_topology(topology: str, slices: int) -> tuple[Chip, list[Any]]:
     name = parsed[1]
     require(name in CHIPS, f"the topology names an unknown chip, {name}: {suggestion(name, CHIPS)}")
     require(slices > 0, f"slices must be positive, not {slices}")
-    if os.environ.get("TPU_SKIP_MDS_QUERY"):  # Importing orthoattn sets it where there is no TPU.
-        for variable, value in _NO_TPU_HERE.items():
-            os.environ.setdefault(variable, value)
     import_extra("libtpu", "tpu", "compiling for a TPU")
     options = {"num_slices": slices} if slices > 1 else {}
     try:
