@@ -125,8 +125,8 @@ def _distortion(s: Subject, first: Subject, ax: Axes) -> None:
 
 @_panel("Q and K", "Overlap of the heads' subspaces")
 def _overlap(s: Subject, first: Subject, ax: Axes) -> None:
-    """Off the diagonal, 0 means that two of the last layer's query heads read unrelated directions,
-    and random heads give one over their number."""
+    """Off the diagonal, 0 means that two of the last layer's query heads read orthogonal
+    directions, and random heads give one over their number."""
     overlap = matrices.subspace_overlap(s.qk[0][-1], s.run.config.model.num_heads)
     plots.heatmap(overlap, ylabel="head", label="mean squared cosine", limits=(0, 1), ax=ax)
 
