@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -158,4 +160,6 @@ def _cause(error: BaseException) -> str:
     text = f"{error} {error.__cause__ or ''}"
     if any(sign in text for sign in ("No space left", "ENOSPC", "quota exceeded")):
         return "the disk is full (no space left on device)"
+    if code := re.search(r"os_error_code='(\d+)'", text):  # TensorStore puts it after long paths.
+        return os.strerror(int(code[1]))
     return " ".join(text.split(" [source locations")[0].split())[:300] or type(error).__name__

@@ -115,4 +115,6 @@ def _figure(part: Results) -> Figure:
     tried = {name: tuple(zip(*arm["search"], strict=True)) for name, arm in trained.items()}
     ylabel = f"{'training' if part['split'] == 'train' else 'validation'} {part['select']}"
     plots.lines(tried, xlabel="learning rate", ylabel=ylabel, log="x", legend="outside", ax=search)
+    search.set_xticks([], minor=True)
+    search.set_xticks(part["rates"], [f"{rate:g}" for rate in part["rates"]])
     return figure
