@@ -1,9 +1,6 @@
 """What tests of whole runs share."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,22 +18,6 @@ def write_text(path, words=3000, seed=0):
     vocabulary = ["cat", "chases", "the", "mouse.\n", "frozen", "naïve", "注意"]
     path.write_text(" ".join(np.random.default_rng(seed).choice(vocabulary, words)), "utf-8")
     return path
-
-
-def start(*arguments, devices=1, **options):
-    """Starts `orthoattn ARGUMENTS` in a process of its own."""
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)} | options.pop("env", {})
-    command = [sys.executable, "-m", "orthoattn", *map(str, arguments)]
-    return subprocess.Popen(command, env=environment, **options)
-
-
-def finish(process, timeout=300):
-    try:
-        out, err = process.communicate(timeout=timeout)
-    finally:
-        process.kill()
-    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
 
 def losses(workdir):

@@ -25,6 +25,7 @@ def warm_start(config: Config, fresh: Variables) -> Variables:
     assert config.init.run is not None
     source = load(config.init.run, checkpoint=config.init.checkpoint)
     given = {p: x for tree in source.variables.values() for p, x in flatten_dict(tree).items()}
+    were_frozen = flatten_dict(source.variables["frozen"])
     started, new, projected = {}, [], 0
     for collection, tree in fresh.items():
         weights = flatten_dict(tree)
@@ -39,8 +40,7 @@ def warm_start(config: Config, fresh: Variables) -> Variables:
                 f"but this model needs {blank.shape}",
             )
             if _must_be_orthogonal(config.model, path) and (
-                path not in flatten_dict(source.variables["frozen"])
-                or not _must_be_orthogonal(source.config.model, path)
+                path not in were_frozen or not _must_be_orthogonal(source.config.model, path)
             ):
                 value, projected = _nearest_orthogonal(value), projected + 1
             weights[path] = jax.device_put(value, blank.sharding)

@@ -1,6 +1,5 @@
 """Gathers a finished study's numbers into one JSON object."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -73,8 +72,7 @@ def _arm(arm: Arm) -> Results:
         and best is not None
         and abs(score - best) <= _STABLE_WITHIN * abs(best)
     ]
-    bare = dataclasses.replace(arm.config, data=dataclasses.replace(arm.config.data, path="-"))
-    settings = {key: new for key, (_, new) in differences(Config(), bare).items()}
+    settings = {key: new for key, (_, new) in differences(Config(), arm.config).items()}
     return {
         "settings": {
             k: v for k, v in settings.items() if k not in ("data.path", "train.learning_rate")
