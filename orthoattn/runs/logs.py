@@ -41,10 +41,16 @@ def read_metrics(workdir: epath.Path) -> list[Row]:
     return rows
 
 
+def curve(rows: list[Row], name: str) -> tuple[list[int], list[float]]:
+    """The steps that have a value for a metric, and those values."""
+    rows = [row for row in rows if row.get(name) is not None]
+    return [row["step"] for row in rows], [row[name] for row in rows]
+
+
 def best_step(rows: list[Row]) -> int | None:
     """The step with the lowest validation loss."""
-    scored = [row for row in rows if row.get("valid_loss") is not None]
-    return min(scored, key=lambda row: row["valid_loss"])["step"] if scored else None
+    steps, losses = curve(rows, "valid_loss")
+    return steps[losses.index(min(losses))] if steps else None
 
 
 def numbers_among(results: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from orthoattn.runs.config import Config, differences
 from orthoattn.runs.config_loading import load_config
 from orthoattn.runs.display import html_table
 from orthoattn.runs.files import absolute
-from orthoattn.runs.logs import Row, best_step, read_metrics
+from orthoattn.runs.logs import Row, best_step, curve, read_metrics
 from orthoattn.runs.workdir import WorkFolder
 from orthoattn.runs.yaml_settings import read_override
 from orthoattn.tasks import TASKS
@@ -56,8 +56,7 @@ class Run:
 
     def curve(self, name: str = "loss") -> tuple[list[int], list[float]]:
         """The steps and values of one logged metric, as `plots.loss_curves` takes them."""
-        rows = [row for row in self.metrics() if row.get(name) is not None]
-        return [row["step"] for row in rows], [row[name] for row in rows]
+        return curve(self.metrics(), name)
 
     def _summary(self) -> dict[str, Any]:
         trained, frozen = (count(self.variables.get(name, {})) for name in ("params", "frozen"))

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import pathlib
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
 from etils import epath
@@ -66,6 +66,17 @@ class StudyFile(PartFile):
     claims: list[Claim] = []
 
 
+class Point(NamedTuple):
+    """The arm of the file that a label comes from, and the varied key's value there."""
+
+    arm: str
+    value: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.arm if self.value is None else f"{self.arm} @ {self.value}"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Part:
     """Arms that learn one task, at one size. `docs/studies.md` describes the fields."""
@@ -73,6 +84,7 @@ class Part:
     name: str
     arms: dict[str, Config]
     varied: str | None
+    points: dict[str, Point]
     reference: str
     rates: tuple[float, ...]
     seeds: int
@@ -112,7 +124,7 @@ def read_study(name: str | os.PathLike[str], size: str, data: str | None = None)
         parts = {key: _part(key, file, x, size, path.parent, data) for key, x in listed.items()}
         # A claim may name any arm that some size has.
         known = {
-            key: {arm for s in sizes for arm in _arms(file, x, s)} for key, x in listed.items()
+            key: {p.label for s in sizes for p in _arms(file, x, s)} for key, x in listed.items()
         }
         checked = [_checked(claim, parts, known) for claim in file.claims]
     except pydantic.ValidationError as error:
@@ -142,14 +154,14 @@ def _last(layers: list[Scale], field: str, default: Any = None) -> Any:
     return next((value for value in values if value is not None), default)
 
 
-def _arms(file: StudyFile, own: PartFile, size: str) -> dict[str, tuple[str, Settings]]:
-    """Each label's arm and settings: one for each value, if a key is varied."""
+def _arms(file: StudyFile, own: PartFile, size: str) -> dict[Point, Settings]:
+    """Each arm's settings: one set for each value, if a key is varied."""
     layers = _layers(file, own, size)
     arms = {arm: settings or {} for arm, settings in _last(layers, "arms", {}).items()}
     for key, values in _last(layers, "vary", {}).items():
         pairs = itertools.product(arms, values)
-        return {f"{arm} @ {value}": (arm, arms[arm] | {key: value}) for arm, value in pairs}
-    return {arm: (arm, settings) for arm, settings in arms.items()}
+        return {Point(arm, value): arms[arm] | {key: value} for arm, value in pairs}
+    return {Point(arm): settings for arm, settings in arms.items()}
 
 
 def _part(
@@ -163,19 +175,20 @@ def _part(
         config = folder / os.path.expanduser(config)
     common = [override for layer in layers for override in _overrides(layer.settings)]
     only, arms = last("only", list(last("arms"))), {}
-    for label, (arm, settings) in _arms(file, own, size).items():
+    for point, settings in _arms(file, own, size).items():
         try:
-            if arm in only:
-                arms[label] = _with_data(load_config(config, *common, *_overrides(settings)), data)
+            if point.arm in only:
+                arms[point] = _with_data(load_config(config, *common, *_overrides(settings)), data)
         except UserError as error:
-            raise UserError(f"the arm {label!r} of {name}: {error}") from None
+            raise UserError(f"the arm {point.label!r} of {name}: {error}") from None
     reference = last("reference", next(iter(only), ""))
     for arm in (*only, *[reference] * bool(only)):
         require(arm in last("arms"), f"{name} has no arm {arm!r}: {suggestion(arm, last('arms'))}")
     require(reference in only or not only, f"`only` must keep the reference of {name}")
     return Part(
         name=name,
-        arms=arms,
+        arms={point.label: config for point, config in arms.items()},
+        points={point.label: point for point in arms},
         varied=next(iter(last("vary", {})), None),
         reference=reference,
         rates=tuple(sorted(set(last("rates", [load_config(config).train.learning_rate])))),

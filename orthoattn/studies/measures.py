@@ -19,8 +19,8 @@ _ROWS = 8
 
 
 def _logged(run: Run, name: str, after: float = 0.0) -> np.ndarray:
-    rows = (row for row in run.metrics() if row["step"] > after * run.step)
-    return np.array([row[name] for row in rows if row.get(name) is not None])
+    steps, values = map(np.array, run.curve(name))
+    return values[steps > after * run.step]
 
 
 def _gradient_spread(run: Run) -> float:

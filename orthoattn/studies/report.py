@@ -101,7 +101,7 @@ def _figure(part: Results) -> Figure:
     if part["varied"]:
         series: dict[str, Any] = {}
         for name, arm in arms.items():
-            kind, _, value = name.rpartition(" @ ")
+            kind, value = part["points"][name]
             xs, ys = series.setdefault(kind, ([], []))
             xs.append(value)
             ys.append((arm["intervals"][main] or [float("nan")])[0])

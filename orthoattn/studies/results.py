@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from orthoattn.runs.config import Config, differences
-from orthoattn.runs.logs import read_metrics
+from orthoattn.runs.logs import curve, read_metrics
 from orthoattn.runs.workdir import WorkFolder
 from orthoattn.studies import statistics
 from orthoattn.studies.design import Claim, Part, Study
@@ -40,8 +40,7 @@ def _part(part: Part, arms: list[Arm]) -> Results:
     found = {arm.name: _arm(arm) for arm in arms}
     main = part.metrics[0]
     for name, arm in found.items():
-        value = name.rpartition(" @ ")[2]
-        against = f"{part.reference} @ {value}" if part.varied else part.reference
+        against = part.points[name]._replace(arm=part.reference).label
         pair = arm["values"][main], found[against]["values"][main]
         difference = None if name == against else statistics.paired(*pair, relative=True)
         arm["relative_difference"] = difference
@@ -90,10 +89,7 @@ def _arm(arm: Arm) -> Results:
 
 def _curve(jobs: list[Job]) -> list[list[float]]:
     """The steps and training losses, averaged over the seeds and over stretches of steps."""
-    logs = [
-        [(r["step"], r["loss"]) for r in read_metrics(j.folder) if r.get("loss") is not None]
-        for j in jobs
-    ]
+    logs = [np.transpose(curve(read_metrics(job.folder), "loss")) for job in jobs]
     length = min(map(len, logs))
     if not length:
         return [[], []]
