@@ -12,7 +12,7 @@ from orthoattn.sharding import MeshConfig
 from orthoattn.training.config import Recipe, TrainConfig
 
 BACKENDS = {"gpu": ("cudnn", "pallas_gpu", "xla"), "tpu": ("pallas_tpu", "xla"), "cpu": ("xla",)}
-BILLION = ModelConfig(d_model=2048, num_layers=20, num_heads=16, dtype="bfloat16", qk_affine=True)
+BILLION = ModelConfig(d_model=2048, num_layers=20, num_heads=16, dtype="bfloat16", recipe="tuned")
 TINY = dataclasses.replace(BILLION, d_model=128, num_layers=1, num_heads=2)
 
 

@@ -7,7 +7,7 @@ model:
   num_heads: 3
   patch_size: 4
   qk: orthogonal
-  qk_affine: true
+  recipe: tuned
   position: learned
   dropout: 0.1
 data:

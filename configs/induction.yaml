@@ -6,7 +6,7 @@ model:
   num_heads: 4
   mlp_dim: 128
   qk: orthogonal
-  qk_affine: true
+  recipe: tuned
   position: rope
 data:
   seq_len: 32

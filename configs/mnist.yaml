@@ -8,7 +8,7 @@ model:
   mlp_dim: 128
   patch_size: 7
   qk: orthogonal
-  qk_affine: true
+  recipe: tuned
   position: learned
 data:
   path: data/mnist

@@ -7,7 +7,7 @@ model:
   num_heads: 4
   mlp_dim: 256
   qk: orthogonal
-  qk_affine: true
+  recipe: tuned
   position: rope
 data:
   path: data/multi30k

@@ -4,7 +4,7 @@ model:
   num_layers: 32
   num_heads: 32
   qk: orthogonal
-  qk_affine: true
+  recipe: tuned
   position: rope
   scan_layers: true
   remat: true

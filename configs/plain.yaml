@@ -1,4 +1,4 @@
 # quickstart with the plain formula: nothing trained between the frozen matrices and the softmax
 include: quickstart
 model:
-  qk_affine: false
+  recipe: plain

@@ -8,7 +8,7 @@ model:
   mlp_dim: 128
   patch_size: 4
   qk: orthogonal
-  qk_affine: true
+  recipe: tuned
   position: rope
   dropout: 0.1
 data:

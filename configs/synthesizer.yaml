@@ -2,5 +2,5 @@
 include: quickstart
 model:
   attention: synthesizer_dense
-  qk_affine: false
+  recipe: plain
   position: learned

@@ -2,5 +2,5 @@
 include: quickstart
 model:
   attention: uniform
-  qk_affine: false
+  recipe: plain
   position: learned

@@ -4,7 +4,7 @@ model:
   num_layers: 4
   num_heads: 4
   qk: orthogonal
-  qk_affine: true
+  recipe: tuned
   position: rope
 data:
   path: data/wikitext-2

@@ -7,7 +7,7 @@ model:
   num_heads: 8
   mlp_dim: 2048
   qk: orthogonal
-  qk_affine: true
+  recipe: tuned
   position: rope
   dropout: 0.1
 data:

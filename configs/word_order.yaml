@@ -3,6 +3,7 @@ include: induction
 task: word_order
 model:
   network: encoder
+  recipe: plain  # An induction head would tell the order without any encoding.
 data:
   tokenizer: words
   vocab_size: 32

@@ -1,17 +1,14 @@
 question: Is frozen attention within 5% of learned attention?
 split: test
 arms:
-  learned: {model.qk: learned, model.qk_affine: true}
-  frozen with affine: {model.qk: orthogonal, model.qk_affine: true}
-  frozen: {model.qk: orthogonal, model.qk_affine: false}
+  learned: {model.qk: learned, model.recipe: plain}
+  frozen: {model.qk: orthogonal, model.recipe: plain}
+  tuned learned: {model.qk: learned, model.recipe: tuned}
+  tuned frozen: {model.qk: orthogonal, model.recipe: tuned}
 settings: {eval.every: 0, checkpoint.every: 500}
 parts:
   WikiText-2:
-    config: wikitext2_tiny
-    settings:  # The shape of wikitext2_small.
-      model: {d_model: 128, num_layers: 4}
-      data.seq_len: 128
-      train.steps: 1000
+    config: wikitext2_small
     rates: [1.5e-3, 3e-3, 6e-3]
     metrics: [perplexity, parameters]
     sizes:
@@ -28,6 +25,7 @@ parts:
       learned: {model.qk: learned}
       frozen: {model.qk: orthogonal}
       frozen with affine: {model.qk_affine: true}
+      tuned frozen: {model.recipe: tuned}
       parameter-matched: {model.mlp_dim: 320}  # The 2d² that freezing frees go to the feed-forward.
       hybrid: {model.qk: [learned, orthogonal]}
       unfreezing halfway: {unfreeze.step: 300}
@@ -66,7 +64,7 @@ parts:
     must_beat: constant_pearson
   induction: &probe
     config: induction
-    rates: [1e-3, 3e-3, 1e-2]
+    rates: [1e-3, 3e-3, 1e-2, 3e-2]
     metrics: [accuracy]
     sizes:
       smoke: {only: []}
@@ -80,7 +78,7 @@ parts:
   random labels:
     config: function_approximation
     settings: {probe.function: random, probe.examples: 4096, model.d_model: 32, train.batch_size: 128}
-    rates: [1e-3, 3e-3, 1e-2]
+    rates: [3e-4, 1e-3, 3e-3, 1e-2]
     split: train
     metrics: [pearson]
     sizes:

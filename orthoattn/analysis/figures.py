@@ -101,13 +101,13 @@ def _gradients(s: Subject, first: Subject, ax: Axes) -> None:
     plots.lines({"trained": trained}, null={"untrained": null}, ylabel="norm", ax=ax).set_ylim(0)
 
 
-@_panel("Q and K", "Spectrum of Wq")
+@_panel("Q and K", "Spectrum of Wk")
 def _spectrum(s: Subject, first: Subject, ax: Axes) -> None:
     """An orthogonal matrix is a flat line at 1; the steeper the fall, the more a few directions
     dominate."""
-    wq = s.qk[0]
-    series = {f"layer {i}": matrices.spectrum(wq[i]) for i in sorted({0, len(wq) - 1})}
-    null = {"Gaussian": matrices.spectrum(matrices.gaussian_like(wq[0]))}
+    wk = s.qk[1]
+    series = {f"layer {i}": matrices.spectrum(wk[i]) for i in sorted({0, len(wk) - 1})}
+    null = {"Gaussian": matrices.spectrum(matrices.gaussian_like(wk[0]))}
     plots.lines(series, null=null, xlabel="rank", ylabel="singular value", ax=ax)
 
 
@@ -125,9 +125,10 @@ def _distortion(s: Subject, first: Subject, ax: Axes) -> None:
 
 @_panel("Q and K", "Overlap of the heads' subspaces")
 def _overlap(s: Subject, first: Subject, ax: Axes) -> None:
-    """Off the diagonal, 0 means that two of the last layer's query heads read orthogonal
+    """Off the diagonal, 0 means that two of the last layer's key heads read orthogonal
     directions, and random heads give one over their number."""
-    overlap = matrices.subspace_overlap(s.qk[0][-1], s.run.config.model.num_heads)
+    model = s.run.config.model
+    overlap = matrices.subspace_overlap(s.qk[1][-1], model.num_kv_heads or model.num_heads)
     plots.heatmap(overlap, ylabel="head", label="mean squared cosine", limits=(0, 1), ax=ax)
 
 

@@ -52,19 +52,25 @@ def _within(variables: dict[str, Any], *path: str) -> dict[str, Any]:
 
 
 def qk_matrices(run: Run) -> tuple[np.ndarray, np.ndarray]:
-    """Wq and Wk as dense [layers, width, heads × size] arrays, whatever their kind."""
+    """Wq and Wk as dense [layers, width, heads × size] arrays, whatever their kind.
+
+    An induction head's columns of Wq are those of Wk.
+    """
     layers, model = _layers(run), run.config.model
     require(model.uses("qk"), f"model.attention={model.attention} has no Q and K")
 
     def dense(block: BlockConfig, variables: dict[str, Any], name: str) -> Any:
         config = block.attention
-        heads = config.num_heads if name == "query" else config.num_kv_heads
+        heads = config.projected_queries if name == "query" else config.num_kv_heads
         own = _within(variables, "attention", "query" if config.qk_sampling == "tied" else name)
         with jax.default_matmul_precision("highest"):
             return PROJECTIONS[config.qk](config, heads).apply(own, jnp.eye(config.d_model))
 
     wq, wk = (np.stack([dense(*layer, name) for layer in layers]) for name in ("query", "key"))
-    return wq, wk
+    config = layers[0][0].attention
+    by_query = np.repeat(wk.reshape(*wk.shape[:2], -1, config.head_size), config.group, axis=2)
+    borrowed = by_query[:, :, config.projected_queries :].reshape(*wk.shape[:2], -1)
+    return np.concatenate([wq, borrowed], axis=-1), wk
 
 
 def _on_rows(apply: Callable[[Any, Any, Context], Any], variables: dict[str, Any]) -> Layer:

@@ -10,11 +10,10 @@ from orthoattn import kernels
 from orthoattn.errors import require
 from orthoattn.layers.attention_config import POSITIONS, PROJECTIONS, AttentionConfig, Sampling
 from orthoattn.layers.context import Context
+from orthoattn.layers.extras import Affine, Extras, Gates, RecipeName, of_previous_token
 from orthoattn.layers.positions import Heads, Hidden, Logits, Position
-from orthoattn.layers.weights import Linear, constant, weight
+from orthoattn.layers.weights import Linear
 from orthoattn.sharding import constrain
-
-AFFINE_RATE = 4.0  # Under Adam, a constant factor on a weight multiplies its learning rate.
 
 
 class Attention(nn.Module):
@@ -35,8 +34,10 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(self, x: Hidden, context: Context, *arguments: Any) -> Hidden:
-        mixed = self.mix(x, context, *arguments).reshape(x.shape)
-        mixed = constrain(mixed, "batch", "length", "heads")
+        mixed = self.mix(x, context, *arguments)
+        if self.config.extras.head_gates:
+            mixed = Gates(name="gates")(x, mixed)
+        mixed = constrain(mixed.reshape(x.shape), "batch", "length", "heads")
         gain, use_bias = self.config.output_gain, self.config.use_bias
         return Linear(x.shape[-1], ("heads", "embed"), gain, use_bias, name="out")(mixed)
 
@@ -104,19 +105,6 @@ class UniformAttention(Attention):
         return self.attend(q, jnp.zeros_like(v), v, context, self.position_layer())
 
 
-class Affine(nn.Module):
-    """`x ⊙ (1 + 4a) + 4b`, with a and b trained from zero; the identity unless `enabled`."""
-
-    enabled: bool
-
-    @nn.compact
-    def __call__(self, x: Hidden) -> Hidden:
-        if not self.enabled:
-            return x
-        a, b = (weight(self, name, constant(0), x.shape[-1:]) for name in ("scale", "shift"))
-        return (x * (1 + AFFINE_RATE * a) + AFFINE_RATE * b).astype(x.dtype)
-
-
 class DotProductAttention(Attention):
     """`softmax(q kᵀ / √size) v`, with q and k from the projections that `qk` names."""
 
@@ -147,21 +135,50 @@ class DotProductAttention(Attention):
     def qk_layers(self) -> tuple[Any, Any, Affine, Affine]:
         """The query and key projections, and the affine maps that follow them."""
         config, projection = self.config, PROJECTIONS[self.config.qk]
-        query = projection(config, config.num_heads, name="query")
+        query = projection(config, config.projected_queries, name="query")
         tied = config.qk_sampling == "tied"
         key = query if tied else projection(config, config.num_kv_heads, name="key")
-        query_affine = Affine(config.qk_affine, name="query_affine")
-        return query, key, query_affine, Affine(config.qk_affine, name="key_affine")
+        query_affine = Affine(config.extras, name="query_affine")
+        return query, key, query_affine, Affine(config.extras, name="key_affine")
+
+    @nn.nowrap
+    def queries_and_keys(
+        self, x: Hidden, context: Context, position: Position, *, keys_only: bool = False
+    ) -> tuple[Heads, Heads, Any, Hidden]:
+        """Q and k as the logits use them; then the key projection, and its bare output.
+
+        With `keys_only` that output is cached, and the keys are those of the whole cache.
+        """
+        config = self.config
+        query, key, query_affine, key_affine = self.qk_layers()
+        q, own_k = query(x), key(x)
+        k = raw_k = context.remember(self, "keys", own_k) if keys_only else own_k
+        key_positions = context.key_positions if keys_only else context.positions
+        if config.induction_heads:
+            # The last heads compare this token with the one before each key, through one map.
+            first = k.shape[-1] - config.induction_heads * config.head_size
+            if config.qk_sampling != "tied":
+                asked = jnp.repeat(self.split_heads(own_k[..., first:]), config.group, axis=2)
+                q = jnp.concatenate([q, asked.reshape(*q.shape[:2], -1)], axis=-1)
+            before = None if keys_only else context.last(self, "last_key", k[..., first:])
+            earlier = of_previous_token(k[..., first:], key_positions, before)
+            k = jnp.concatenate([k[..., :first], earlier], axis=-1)
+
+        def rotate(x: Hidden, positions: Array, unturned: int) -> Heads:
+            """An induction head matches at any distance, so it is not rotated."""
+            heads = self.split_heads(x)
+            if not unturned:
+                return position.rotate(heads, positions)
+            turned = position.rotate(heads[:, :, :-unturned], positions)
+            return jnp.concatenate([turned, heads[:, :, -unturned:]], axis=2)
+
+        q = rotate(query_affine(q), context.positions, config.induction_heads * config.group)
+        return q, rotate(key_affine(k), key_positions, config.induction_heads), key, raw_k
 
     def mix(self, x: Hidden, context: Context) -> Heads:
-        query, key, query_affine, key_affine = self.qk_layers()
         value, position = self.value_layer(), self.position_layer()
         keys_only = context.cache_length is not None and self.config.cache == "keys"
-
-        q = position.rotate(self.split_heads(query_affine(query(x))), context.positions)
-        raw_k = context.remember(self, "keys", key(x)) if keys_only else key(x)
-        positions = context.key_positions if keys_only else context.positions
-        k = position.rotate(self.split_heads(key_affine(raw_k)), positions)
+        q, k, key, raw_k = self.queries_and_keys(x, context, position, keys_only=keys_only)
 
         if keys_only:
             # X = K Wkᵀ, so V = K (Wkᵀ Wv); and Wkᵀ Wv = (Wvᵀ Wk)ᵀ needs no dense Wk.
@@ -209,11 +226,12 @@ class OrthogonalAttention(nn.Module):
     causal: bool = False
     qk: str = "orthogonal"
     qk_sampling: Sampling = "sliced"
-    qk_affine: bool = False
+    qk_affine: bool | None = None
     position: str = "none"
     num_kv_heads: int | None = None
     backend: str = "auto"
     dtype: Any = None  # What to compute in; by default the dtype of the input.
+    recipe: RecipeName = "plain"
 
     @nn.compact
     def __call__(self, x: Hidden, segment_ids: Int[Array, "batch length"] | None = None) -> Hidden:
@@ -233,7 +251,7 @@ class OrthogonalAttention(nn.Module):
             causal=self.causal,
             qk=self.qk,
             qk_sampling=self.qk_sampling,
-            qk_affine=self.qk_affine,
+            extras=Extras.of(self.recipe, qk_affine=self.qk_affine),
             position=self.position,
             backend=self.backend,
         )

@@ -1,10 +1,12 @@
 """The settings of one attention layer, and the tables of variants that they name."""
 
 import dataclasses
+import math
 from typing import Any, Literal
 
 from orthoattn.errors import require, suggestion
 from orthoattn.kernels.dispatch import BACKENDS
+from orthoattn.layers.extras import Extras
 from orthoattn.registry import Table
 
 # Filled in `layers/__init__.py`, since the variants themselves take an `AttentionConfig`.
@@ -27,7 +29,7 @@ class AttentionConfig:
     attention: str = "dot_product"
     qk: str = "orthogonal"
     qk_sampling: Sampling = "sliced"
-    qk_affine: bool = False
+    extras: Extras = dataclasses.field(default_factory=Extras)
     position: str = "none"
     max_length: int | None = None
     backend: str = "auto"
@@ -38,6 +40,23 @@ class AttentionConfig:
     @property
     def head_size(self) -> int:
         return self.d_model // self.num_heads
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a key head."""
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def induction_heads(self) -> int:
+        """Among the key heads. The share is rounded up, but leaves one ordinary head."""
+        wanted = math.ceil(round(self.extras.qk_induction * self.num_kv_heads, 6))
+        return min(wanted, self.num_kv_heads - 1)
+
+    @property
+    def projected_queries(self) -> int:
+        """The heads of the query projection. An induction head borrows the keys' instead."""
+        borrowing = 0 if self.qk_sampling == "tied" else self.induction_heads * self.group
+        return self.num_heads - borrowing
 
     @property
     def variants(self) -> tuple[Any, ...]:
@@ -69,7 +88,8 @@ class AttentionConfig:
     def across(self) -> "AttentionConfig":
         """The settings of the cross-attention that goes with this self-attention."""
         plain: dict[str, Any] = {"attention": "dot_product", "position": "none", "causal": False}
-        return dataclasses.replace(self, **plain)
+        extras = dataclasses.replace(self.extras, qk_induction=0.0)
+        return dataclasses.replace(self, **plain, extras=extras)
 
     def require_length(self, length: int, setting: str) -> None:
         """Refuses an input longer than the tables that `setting` brings."""

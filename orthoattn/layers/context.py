@@ -81,6 +81,13 @@ class Context(struct.PyTreeNode):
         module.put_variable("cache", name, cached)
         return cached if self.resumed else x
 
+    def last(self, module: nn.Module, name: str, x: Array) -> Array | None:
+        """The final token's `x` in the decoding step before this one, if there was one."""
+        before = module.get_variable("cache", name) if self.resumed else None
+        if self.cache_length is not None:
+            module.put_variable("cache", name, x[:, -1:])
+        return before
+
     def once(self, module: nn.Module, collection: str, name: str, make: Callable[[], Any]) -> Any:
         """A value that stays the same through decoding, computed in the first step only."""
         if self.resumed:

@@ -110,9 +110,7 @@ class Mixture(Dense, Random, DotProductAttention):
         )
 
     def logits(self, x: Hidden, context: Context, position: Position) -> Logits:
-        query, key, query_affine, key_affine = self.qk_layers()
-        q = position.rotate(self.split_heads(query_affine(query(x))), context.positions)
-        k = position.rotate(self.split_heads(key_affine(key(x))), context.positions)
+        q, k, _, _ = self.queries_and_keys(x, context, position)
         alpha = weight(self, "alpha", constant(0), (3 * self.config.num_heads,))
         dense, random, dot = jax.nn.softmax(alpha.reshape(3, -1, 1, 1), axis=0)
         return (

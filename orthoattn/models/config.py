@@ -16,15 +16,17 @@ from orthoattn.layers.attention_config import (
     Sampling,
 )
 from orthoattn.layers.block import BlockConfig
+from orthoattn.layers.extras import Extras, RecipeName
 from orthoattn.layers.feed_forward import FeedForwardConfig
 from orthoattn.layers.norms import Gain, NormConfig, NormKind
 from orthoattn.layers.stack import Stack
 from orthoattn.registry import Table
 
 NETWORKS: Table[Any] = Table("model.network")  # Filled in `models/__init__.py`.
+_EXTRAS = tuple(field.name for field in dataclasses.fields(Extras))
 TRANSFORMER_KEYS = (
     *("num_layers", "num_heads", "num_kv_heads", "mlp_dim", "dtype"),
-    *("attention", "qk", "qk_sampling", "qk_affine", "position", "max_length"),
+    *("attention", "qk", "qk_sampling", "position", "max_length", "recipe", *_EXTRAS),
     *("block", "norm", "norm_gain", "activation", "use_bias", "dropout"),
     *("skips", "feed_forward", "frozen_layers", "signature_loss"),
     *("num_experts", "experts_per_token", "balance_weight", "backend", "scan_layers", "remat"),
@@ -48,9 +50,14 @@ class ModelConfig:
     attention: str = "dot_product"
     qk: str | tuple[str, ...] = "orthogonal"
     qk_sampling: Sampling = "sliced"
-    qk_affine: bool = False
     position: str = "rope"
     max_length: int | None = None
+
+    recipe: RecipeName = "plain"
+    qk_affine: bool | None = None
+    qk_shift_rate: float | None = None
+    qk_induction: float | None = None
+    head_gates: bool | None = None
 
     block: str = "pre_norm"
     norm: NormKind = "rms"
@@ -102,6 +109,10 @@ class ModelConfig:
         return self.mlp_dim or 4 * self.d_model
 
     @property
+    def extras(self) -> Extras:
+        return Extras.of(self.recipe, **{name: getattr(self, name) for name in _EXTRAS})
+
+    @property
     def needs_max_length(self) -> bool:
         variants = ATTENTIONS[self.attention], POSITIONS[self.position]
         return self.uses("max_length") and any(variant.needs_max_length for variant in variants)
@@ -140,7 +151,7 @@ class ModelConfig:
                     attention=self.attention,
                     qk=qk,
                     qk_sampling=self.qk_sampling,
-                    qk_affine=self.qk_affine,
+                    extras=self.extras,
                     position=self.position,
                     max_length=self.max_length,
                     backend=self.backend,
@@ -174,12 +185,20 @@ class ModelConfig:
         if keys := self._changed(*sorted(foreign - {"network", "d_model"})):
             notes.append(f"model.network={self.network} does not use {', '.join(keys)}")
         if not ATTENTIONS[self.attention].has_qk:
-            keys = ["model.qk", *self._changed("qk_sampling", "qk_affine")]
+            keys = ["model.qk", *self._changed("qk_sampling")]
+            keys += [
+                f"model.{name}"
+                for name in _EXTRAS
+                if not self.uses(name) and getattr(self.extras, name) != getattr(Extras, name)
+            ]
             keys += [f"model.position={self.position}"] * POSITIONS[self.position].needs_qk
             notes.append(
                 f"model.attention={self.attention} has no Q and K, "
                 f"so these do not apply: {', '.join(keys)}"
             )
+        single = (self.num_kv_heads or self.num_heads) == 1
+        if single and self.uses("qk_induction") and self.extras.qk_induction:
+            notes.append("a single key head stays ordinary, so model.qk_induction does not apply")
         expert_keys = "experts_per_token", "balance_weight"
         for cause, holds, names in (
             ("model.num_experts=1", self.num_experts == 1, expert_keys),
@@ -188,6 +207,7 @@ class ModelConfig:
                 not self.feed_forward,
                 ("activation", "mlp_dim", "num_experts"),
             ),
+            ("model.qk_affine=false", not self.extras.qk_affine, ("qk_shift_rate",)),
             ("a model with no table of positions", not self.needs_max_length, ("max_length",)),
         ):
             if holds and (keys := self._changed(*names)):

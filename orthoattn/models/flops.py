@@ -31,10 +31,11 @@ def flops_per_token(config: ModelConfig, vocab_size: int, keys: float, *, backwa
     for block in config.blocks(causal=True):
         kv_width = block.attention.num_kv_heads * block.attention.head_size
         projection = PROJECTIONS[block.attention.qk]
-        qk = projection.flops(width, width)
+        qk = projection.flops(width, block.attention.projected_queries * block.attention.head_size)
         if block.attention.qk_sampling != "tied":
             qk += projection.flops(width, kv_width)
         weights = width * (width + kv_width)
+        weights += config.extras.head_gates * width * config.num_heads
         if feed_forward := block.feed_forward:
             routed = feed_forward.num_experts > 1
             chosen = feed_forward.experts_per_token if routed else 1

@@ -46,7 +46,9 @@ def describe_model(config: Config) -> str:
         text += f", {model.num_heads} heads, {model.attention}, position {model.position}"
     if model.uses("qk"):
         text += f", QK {model.qk if isinstance(model.qk, str) else '/'.join(model.qk)}"
-        text += " with qk_affine (more than the plain formula)" * model.qk_affine
+    on = [x for x in ("qk_affine", "qk_induction", "head_gates") if getattr(model.extras, x)]
+    if on := list(filter(model.uses, on)):
+        text += f" with {', '.join(on)} (more than the plain formula)"
     return text
 
 

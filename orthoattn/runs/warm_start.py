@@ -43,6 +43,10 @@ def warm_start(config: Config, fresh: Variables) -> Variables:
                 path not in were_frozen or not _must_be_orthogonal(source.config.model, path)
             ):
                 value, projected = _nearest_orthogonal(value), projected + 1
+            if path[-1] == "shift":  # It is stored divided by its rate.
+                value *= (
+                    source.config.model.extras.qk_shift_rate / config.model.extras.qk_shift_rate
+                )
             weights[path] = jax.device_put(value, blank.sharding)
         started[collection] = unflatten_dict(weights)
     if projected:

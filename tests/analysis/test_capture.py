@@ -21,7 +21,7 @@ IDS = [3, 1, 4, 1, 5, 9, 2]
 BASE = ModelConfig(d_model=8, num_layers=2, num_heads=2, max_length=8, patch_size=2)
 OTHER_INPUTS = {"vision": np.arange(16.0).reshape(4, 4, 1) / 9, "speech": np.eye(6, 3)}
 VARIANTS = {
-    "default": {"scan_layers": True, "remat": True, "qk_affine": True},
+    "default": {"scan_layers": True, "remat": True, "recipe": "tuned"},
     **{name: {"attention": name} for name in TABLES["model.attention"] if name != "dot_product"},
     **{name: {"position": name} for name in ("t5", "alibi", "path")},
     **{name: {"network": name} for name in ("encoder", "encoder_decoder", *OTHER_INPUTS)},

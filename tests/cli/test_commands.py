@@ -25,7 +25,7 @@ def test_train_eval_and_generate_from_another_directory(call, tmp_path, monkeypa
     )
     assert trained.out == ""
     for expected in (
-        "6,768 trained, 512 frozen",
+        "6,800 trained, 384 frozen",
         "data=8",
         "xla",
         "valid_loss",

@@ -28,7 +28,10 @@ REGISTERED = {
 VARIANTS = {
     "default": {},
     **REGISTERED,
-    "affine, keys-only cache": {"qk_affine": True, "cache": "keys"},
+    "tuned": {"recipe": "tuned", "qk_shift_rate": 4},  # The noise on its weights is times that.
+    "tuned, keys-only cache": {"recipe": "tuned", "qk_shift_rate": 4, "cache": "keys"},
+    "induction, grouped": {"qk_induction": 0.5, "num_heads": 4, "num_kv_heads": 2},
+    "induction, tied": {"qk_induction": 0.5, "qk_sampling": "tied", "position": "path"},
     "hadamard, keys-only cache": {"qk": "hadamard", "position": "alibi", "cache": "keys"},
     "independent heads": {"qk_sampling": "independent", "norm_gain": "scalar"},
     "tied, no gain": {"qk_sampling": "tied", "norm_gain": "none"},
@@ -42,7 +45,7 @@ VARIANTS = {
     "no feed-forward": {"feed_forward": False},
     "lstm": {"network": "lstm"},
 }
-QUICK = ("default", "affine, keys-only cache", "experts")
+QUICK = ("default", "tuned, keys-only cache", "experts")
 
 
 def variants(slow_unless=VARIANTS):

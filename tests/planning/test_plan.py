@@ -25,25 +25,28 @@ def planned(*overrides, topology="v5e:2x2", slices=1):
 
 def test_the_step_compiles_for_v5e_with_our_kernel_and_the_sizes_of_the_formulas():
     report = planned()
-    trained = LAYERS * (10 * WIDTH**2 + 6 * WIDTH) + (VOCAB + 1) * WIDTH
+    trained = LAYERS * (10 * WIDTH**2 + 10 * WIDTH) + (VOCAB + 1) * WIDTH
+    frozen = LAYERS * 1.75 * WIDTH**2  # One head in four has no Wq.
     assert (report["devices"], report["fits"], report["advice"]) == (4, True, [])
     assert report["attention_backends"] == ["pallas_tpu"]
-    assert (report["parameters"], report["frozen_parameters"]) == (trained, LAYERS * 2 * WIDTH**2)
-    assert report["frozen_bytes_per_device"] == LAYERS * 2 * WIDTH**2
+    assert (report["parameters"], report["frozen_parameters"]) == (trained, frozen)
+    assert report["frozen_bytes_per_device"] == frozen
     assert report["optimizer_bytes_per_device"] == pytest.approx(2 * trained, rel=0.01)
     assert report["peak_bytes_per_device"] > 3 * trained + report["frozen_bytes_per_device"]
 
 
 def test_weights_are_gathered_in_bfloat16_and_nothing_is_resharded():
     traffic = planned()["interconnect_bytes_by_collective"]
-    weights = 2 * LAYERS * 12 * WIDTH**2 + VOCAB * WIDTH  # Remat gathers a block twice.
+    weights = 2 * LAYERS * 11.75 * WIDTH**2 + VOCAB * WIDTH  # Remat gathers a block twice.
     assert traffic["all-gather"] == pytest.approx(weights * 2 * 3 / 4, rel=0.01)
     assert set(traffic) <= {"all-gather", "all-reduce", "reduce-scatter"}
 
 
 @pytest.mark.slow
 def test_freezing_saves_a_sixth_of_the_blocks_optimizer_state_and_gradient_traffic():
-    frozen, learned = planned(), planned("model.qk=learned")
+    frozen, learned = (
+        planned("model.recipe=plain", f"model.qk={qk}") for qk in ("orthogonal", "learned")
+    )
     for key in ("block_optimizer_bytes_per_device", "block_reduction_bytes_per_device"):
         assert frozen[key] / learned[key] == pytest.approx(5 / 6, abs=0.02)
 

@@ -138,3 +138,12 @@ def test_a_run_starts_from_anothers_shape_tokenizer_and_weights(run, tmp_path, c
     for path, x in flatten_dict(tuned.variables["params"]).items():
         np.testing.assert_allclose(x, flatten_dict(run.variables["params"])[path], atol=1e-6)
     assert caplog.text == ""
+
+
+def test_a_warm_start_at_another_shift_rate_computes_the_same(run, tmp_path):
+    still = "train.steps=1", "train.learning_rate=1e-9", "eval.every=0", "model.qk_shift_rate=1"
+    settings = f"init.run={run.workdir}", f"data.path={run.config.data.path}", "data.seq_len=16"
+    other = orthoattn.train(orthoattn.load_config("quickstart", *settings, *still), tmp_path)
+    tokens = np.arange(16)[None]
+    logits = [x.model.apply(x.variables, tokens) for x in (run, other)]
+    np.testing.assert_allclose(*logits, atol=1e-5)
