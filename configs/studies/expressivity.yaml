@@ -46,6 +46,7 @@ parts:
     must_beat: majority_accuracy
     sizes:
       smoke: {only: []}
+      small: {only: [learned, frozen]}
       full: {settings: {model.d_model: 256, model.mlp_dim: 1024, train.batch_size: 128}}
   CoLA:
     <<: *glue

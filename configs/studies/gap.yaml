@@ -47,6 +47,7 @@ parts:
           data: {path: "builtin:pydoc", tokenizer: bytes, vocab_size: null, seq_len: 16, valid_fraction: 0.001}
           train.steps: 4
         split: valid
+      small: {only: []}
       full:  # The shape of wikitext2_small.
         rates: [1.5e-3, 3e-3, 6e-3]
         settings: {model.d_model: 128, model.num_layers: 4, data.seq_len: 128, train.steps: 1000}

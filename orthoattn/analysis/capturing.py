@@ -17,6 +17,7 @@ from orthoattn.layers.attention import Attention
 from orthoattn.layers.block import Block
 from orthoattn.layers.cross_attention import CrossAttention
 from orthoattn.layers.experts import Experts
+from orthoattn.layers.extras import Gates
 from orthoattn.layers.feed_forward import FeedForward
 from orthoattn.layers.positions import Position
 from orthoattn.runs.run import Run
@@ -35,6 +36,7 @@ class Capture:
       keys: [layers, key heads, length, size], likewise.
       values: Shaped as the keys.
       attention: [layers, heads, length, length]; a row holds one query's weights.
+      gates: [layers, length, heads]: the factor on each head's output.
       activations: [layers, length, mlp_dim], inside a dense feed-forward.
       routing: [layers, length, experts]: the gates of the chosen experts, and 0 for the others.
       cross_attention: [layers, heads, length, memory].
@@ -48,6 +50,7 @@ class Capture:
     attention: np.ndarray
     queries: np.ndarray | None = None
     keys: np.ndarray | None = None
+    gates: np.ndarray | None = None
     activations: np.ndarray | None = None
     routing: np.ndarray | None = None
     cross_attention: np.ndarray | None = None
@@ -122,6 +125,8 @@ def _observe(module: Any, method: str, args: tuple, result: Any) -> dict[str, An
         copy = module.clone(parent=None, name=None)
         mixed: Any = copy.apply(module.variables, x, q, k, one_hot, context, method="attend")
         return {"queries": q, "keys": k, "values": v, "attention": mixed.swapaxes(1, 2)}
+    if isinstance(module, Gates) and not isinstance(parent, CrossAttention):
+        return {"gates": result}
     if isinstance(parent, FeedForward) and module.name == "down":
         return {"activations": args[0]}
     if isinstance(parent, Experts) and module.name == "router":

@@ -36,7 +36,7 @@ class Attention(nn.Module):
     def __call__(self, x: Hidden, context: Context, *arguments: Any) -> Hidden:
         mixed = self.mix(x, context, *arguments)
         if self.config.extras.head_gates:
-            mixed = Gates(name="gates")(x, mixed)
+            mixed *= Gates(self.config.num_heads, name="gates")(x)[..., None]
         mixed = constrain(mixed.reshape(x.shape), "batch", "length", "heads")
         gain, use_bias = self.config.output_gain, self.config.use_bias
         return Linear(x.shape[-1], ("heads", "embed"), gain, use_bias, name="out")(mixed)

@@ -67,14 +67,14 @@ class Affine(nn.Module):
 
 
 class Gates(nn.Module):
-    """Multiplies each head's output by `2 sigmoid(x w)`, which starts at 1."""
+    """A factor for each head's output, `2 sigmoid(x w)`, which starts at 1."""
+
+    num_heads: int
 
     @nn.compact
-    def __call__(
-        self, x: Features, heads: Float[Array, "batch length heads size"]
-    ) -> Float[Array, "batch length heads size"]:
-        w = weight(self, "directions", constant(0), (x.shape[-1], heads.shape[2]), dtype=x.dtype)
-        return heads * 2 * nn.sigmoid(matmul(x, w))[..., None]
+    def __call__(self, x: Features) -> Float[Array, "batch length heads"]:
+        w = weight(self, "directions", constant(0), (x.shape[-1], self.num_heads), dtype=x.dtype)
+        return 2 * nn.sigmoid(matmul(x, w))
 
 
 def of_previous_token(

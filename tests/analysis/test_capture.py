@@ -75,7 +75,8 @@ def test_the_weights_times_the_values_are_the_layers_own_output(name):
     outputs, mixed = fast_pass()
     length, heads = len(found.tokens), found.attention.shape[1]
     values = np.repeat(found.values, heads // found.values.shape[1], axis=1)
-    ours = (found.attention @ values).swapaxes(1, 2).reshape(2, length, 8)
+    gates = 1 if found.gates is None else found.gates[..., None]
+    ours = ((found.attention @ values).swapaxes(1, 2) * gates).reshape(2, length, 8)
     np.testing.assert_allclose(ours, np.array(mixed)[:, :length], atol=1e-5)
     np.testing.assert_allclose(found.outputs, outputs[0], atol=1e-5)
     np.testing.assert_allclose(found.attention.sum(-1), 1, atol=1e-5)

@@ -90,7 +90,7 @@ def test_bench_reports_each_suite_as_json_and_as_a_plot(call, tmp_path):
     result = json.loads(output.out)
     assert [row["backend"] for row in result["attention"]] == ["reference", "xla"]
     learned, frozen = result["train"]
-    assert (learned["flops"] - frozen["flops"]) * 8 == 4 * 16**2 * 8 * 16
+    assert (learned["flops"] - frozen["flops"]) * 8 == 2 * 1.5 * 16**2 * 8 * 16  # Wk, half a Wq.
     assert frozen["mfu"] == pytest.approx(frozen["flops"] / frozen["seconds"] / 1e12)
     ordinary, keys_only, _ = result["decode"]
     assert keys_only["cache_bytes"] * 2 == ordinary["cache_bytes"]

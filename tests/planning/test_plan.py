@@ -35,18 +35,25 @@ def test_the_step_compiles_for_v5e_with_our_kernel_and_the_sizes_of_the_formulas
     assert report["peak_bytes_per_device"] > 3 * trained + report["frozen_bytes_per_device"]
 
 
-def test_weights_are_gathered_in_bfloat16_and_nothing_is_resharded():
-    traffic = planned()["interconnect_bytes_by_collective"]
-    weights = 2 * LAYERS * 11.75 * WIDTH**2 + VOCAB * WIDTH  # Remat gathers a block twice.
+@pytest.mark.parametrize(
+    ("overrides", "squares"),
+    [
+        # Remat gathers a block twice. Under the tuned recipe the compiler fetches Wq and Wk again.
+        pytest.param(("model.recipe=plain",), 2 * 12, marks=pytest.mark.slow),
+        ((), 2 * 11.75 + 1.75),
+    ],
+)
+def test_weights_are_gathered_in_bfloat16_and_nothing_is_resharded(overrides, squares):
+    traffic = planned(*overrides)["interconnect_bytes_by_collective"]
+    weights = LAYERS * squares * WIDTH**2 + VOCAB * WIDTH
     assert traffic["all-gather"] == pytest.approx(weights * 2 * 3 / 4, rel=0.01)
     assert set(traffic) <= {"all-gather", "all-reduce", "reduce-scatter"}
 
 
 @pytest.mark.slow
 def test_freezing_saves_a_sixth_of_the_blocks_optimizer_state_and_gradient_traffic():
-    frozen, learned = (
-        planned("model.recipe=plain", f"model.qk={qk}") for qk in ("orthogonal", "learned")
-    )
+    frozen = planned("model.recipe=plain")
+    learned = planned("model.recipe=plain", "model.qk=learned")
     for key in ("block_optimizer_bytes_per_device", "block_reduction_bytes_per_device"):
         assert frozen[key] / learned[key] == pytest.approx(5 / 6, abs=0.02)
 
