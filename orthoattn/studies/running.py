@@ -4,6 +4,7 @@ import json
 import os
 
 from orthoattn.errors import require
+from orthoattn.kernels import cpu
 from orthoattn.runs import console
 from orthoattn.runs.files import absolute, write_whole
 from orthoattn.studies import report
@@ -15,6 +16,7 @@ PathLike = str | os.PathLike[str]
 
 
 def arms_of(design: Study, workdir: PathLike) -> list[Arm]:
+    cpu.keep_freed_memory()  # Too late in `train`: preparing the data has started threads.
     runs = absolute(workdir) / "runs"
     return [Arm(part, name, runs) for part in design.parts.values() for name in part.arms]
 
