@@ -24,7 +24,6 @@ def make_request(shape=(1, 8, 2, 64), dtype=jnp.bfloat16, **fields):
         ((0, 12, 1), {"bias": T5Bias(np.ones((32, 2)))}, "T5"),
         ((0, 12, 1), {"dtype": jnp.float32}, "not float32"),
         ((0, 12, 1), {"shape": (1, 8, 2, 256)}, "not 256"),
-        ((0, 12, 1), {"shape": (70000, 8, 2, 64)}, "not 70000"),
         ((0, 12, 1), {"shape": (1, 2**25, 2, 64)}, "lengths up to"),
         ((0, 12, 1), {"device_kind": "NVIDIA A100-SXM4-80GB"}, "not NVIDIA A100"),
         ((0, 12, 1), {"device_kind": "NVIDIA GB200"}, "not NVIDIA GB200"),

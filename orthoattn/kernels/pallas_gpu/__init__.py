@@ -15,21 +15,18 @@ from orthoattn.kernels.request import Request
 _JAX_TO_COMPILE = (0, 11, 2)
 _JAX_TO_INTERPRET = (0, 12, 1)
 _MAX_HEAD_SIZE = 128  # Beyond it, the keys' and values' gradients do not fit in registers.
-_MAX_GRID = 65535  # CUDA's limit on the grid axes that hold the batch and the heads.
 _MAX_LENGTH = 2**24  # Positions are float32.
 _HOPPER = re.compile(r"\bG?H(20|100|200|800)\b")
 
 
 def refusal(request: Request) -> str | None:
-    batch, length, heads, size = request.q.shape
+    _, length, _, size = request.q.shape
     if isinstance(request.bias, T5Bias):
         return "it has no T5 bias"
     if request.q.dtype != jnp.bfloat16:
         return f"it takes bfloat16, not {request.q.dtype}"
     if size > _MAX_HEAD_SIZE:
         return f"it takes head sizes up to {_MAX_HEAD_SIZE}, not {size}"
-    if max(batch, heads) > _MAX_GRID:
-        return f"it takes up to {_MAX_GRID} rows and heads, not {batch} and {heads}"
     if max(length, request.k.shape[1]) > _MAX_LENGTH:
         return f"it takes lengths up to {_MAX_LENGTH}"
     return _platform_refusal(request)

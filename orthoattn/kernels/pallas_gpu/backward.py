@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from orthoattn.kernels.pallas_gpu import pipeline
 from orthoattn.kernels.pallas_gpu.forward import load_for_queries, query_block
-from orthoattn.kernels.pallas_gpu.pipeline import ROWS, WORKERS, Ref, Ring, plgpu
+from orthoattn.kernels.pallas_gpu.pipeline import ROWS, WORKERS, Place, Ref, Ring, plgpu
 from orthoattn.kernels.pallas_gpu.schedule import BLOCK
 from orthoattn.kernels.pallas_gpu.scores import Problem, Span, Tile
 
@@ -94,10 +94,16 @@ def _afresh(ring: Ring, worker: Array, index: Array) -> dict[str, Ref]:
 
 
 def _query_kernel(
-    problem: Problem, inputs: dict[str, Ref], dq_ref: Ref, queries: Ring, keys: Ring, values: Ring
+    problem: Problem,
+    place: Place,
+    inputs: dict[str, Ref],
+    dq_ref: Ref,
+    queries: Ring,
+    keys: Ring,
+    values: Ring,
 ) -> None:
     def work(worker: Array) -> None:
-        batch, head, first_query, span = query_block(inputs)
+        batch, head, first_query, span = query_block(place, inputs)
         first_query += worker * ROWS
         slope = inputs["slopes"][head] if "slopes" in inputs else None
         own = queries.wait(worker)
@@ -116,13 +122,19 @@ def _query_kernel(
         dq = lax.fori_loop(0, span.tiles, advance, pipeline.zeros(dq_ref.shape[-1]))
         pipeline.store((batch, head, first_query), (dq * problem.scale, own["q"], dq_ref))
 
-    pipeline.specialise(lambda: load_for_queries(inputs, queries, keys, values), work)
+    pipeline.specialise(lambda: load_for_queries(place, inputs, queries, keys, values), work)
 
 
 def _key_kernel(
-    problem: Problem, inputs: dict[str, Ref], dk_ref: Ref, dv_ref: Ref, keys: Ring, queries: Ring
+    problem: Problem,
+    place: Place,
+    inputs: dict[str, Ref],
+    dk_ref: Ref,
+    dv_ref: Ref,
+    keys: Ring,
+    queries: Ring,
 ) -> None:
-    batch, kv_head, block = pipeline.grid_position()
+    batch, kv_head, block = place
     span = Span.read(inputs["spans"], batch, block)
     group = inputs["q"].shape[2] // inputs["k"].shape[2]
 

@@ -10,7 +10,16 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from orthoattn.kernels.pallas_gpu import pipeline
-from orthoattn.kernels.pallas_gpu.pipeline import ROWS, WORKERS, Index, Ref, Ring, Turns, plgpu
+from orthoattn.kernels.pallas_gpu.pipeline import (
+    ROWS,
+    WORKERS,
+    Index,
+    Place,
+    Ref,
+    Ring,
+    Turns,
+    plgpu,
+)
 from orthoattn.kernels.pallas_gpu.schedule import BLOCK
 from orthoattn.kernels.pallas_gpu.scores import Problem, Span, Tile, spread, vector
 
@@ -46,17 +55,19 @@ def forward(
     return out, lse
 
 
-def query_block(inputs: dict[str, Ref]) -> tuple[Array, Array, Array, Span]:
+def query_block(place: Place, inputs: dict[str, Ref]) -> tuple[Array, Array, Array, Span]:
     """This thread block's batch row, head, first query and span."""
-    batch, head, block = pipeline.grid_position()
+    batch, head, block = place
     # Later queries see more keys when causal: starting with them shortens the grid's tail.
     block = inputs["q"].shape[1] // BLOCK - 1 - block
     return batch, head, block * BLOCK, Span.read(inputs["spans"], batch, block)
 
 
-def load_for_queries(inputs: dict[str, Ref], queries: Ring, keys: Ring, values: Ring) -> None:
+def load_for_queries(
+    place: Place, inputs: dict[str, Ref], queries: Ring, keys: Ring, values: Ring
+) -> None:
     """The loader's job for a block of queries: their own rows, then the tiles of their span."""
-    batch, head, first_query, span = query_block(inputs)
+    batch, head, first_query, span = query_block(place, inputs)
     kv_head = lax.div(head, inputs["q"].shape[2] // inputs["k"].shape[2])
     for worker in range(WORKERS):
         queries.fill(worker, inputs, (batch, head, first_query + worker * ROWS))
@@ -70,6 +81,7 @@ def load_for_queries(inputs: dict[str, Ref], queries: Ring, keys: Ring, values: 
 
 def _kernel(
     problem: Problem,
+    place: Place,
     inputs: dict[str, Ref],
     out_ref: Ref,
     lse_ref: Ref,
@@ -80,7 +92,7 @@ def _kernel(
     lse_buffer: Ref,
 ) -> None:
     def work(worker: Array) -> None:
-        batch, head, first_query, span = query_block(inputs)
+        batch, head, first_query, span = query_block(place, inputs)
         slope = inputs["slopes"][head] if "slopes" in inputs else None
         turns.start(worker)
         own = queries.wait(worker)
@@ -135,7 +147,7 @@ def _kernel(
             (lse, lse_buffer.at[worker], lse_ref),
         )
 
-    pipeline.specialise(lambda: load_for_queries(inputs, queries, keys, values), work)
+    pipeline.specialise(lambda: load_for_queries(place, inputs, queries, keys, values), work)
 
 
 def _rows(value: float) -> Array:

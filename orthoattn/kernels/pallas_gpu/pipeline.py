@@ -20,11 +20,13 @@ from orthoattn.kernels.pallas_gpu.schedule import BLOCK
 plgpu: Any = mosaic_gpu  # Types are checked against the oldest JAX, which lacks parts of it.
 Ref = Any
 Index = Array | int
+Place = tuple[Array, Array, Array]  # A thread block's batch row, head and block.
 
 ROWS = 64  # One wgmma instruction's rows, and so one warpgroup's.
 WORKERS = BLOCK // ROWS
 # A thread block starts with 3 x 168 registers a thread, and the loader gives most of its away.
 _WORKER_REGISTERS, _LOADER_REGISTERS = 240, 24
+_CACHED_ROWS = 2**15  # Their keys and values take at most 16 MiB, a third of the L2 cache.
 
 
 class Ring(NamedTuple):
@@ -142,20 +144,28 @@ def launch(
     name: str,
     interpret: bool,
 ) -> list[Array]:
-    """Calls `kernel(inputs, *outputs, *scratch)` for each `BLOCK` rows of the first output."""
+    """Calls `kernel(place, inputs, *outputs, *scratch)` for each `BLOCK` rows of the first output.
+
+    A few heads at a time run block by block. Their streamed tiles then stay in the L2 cache, and
+    all their longest blocks start first, where head by head the last would end the grid late.
+    """
     present = {key: x for key, x in inputs.items() if x is not None}
     batch, length, heads, _ = outputs[0].shape
+    blocks, fitting = length // BLOCK, max(_CACHED_ROWS // length, 1)
+    together = max(n for n in range(1, fitting + 1) if batch * heads % n == 0)
 
     def body(*refs: Ref) -> None:
-        kernel(dict(zip(present, refs, strict=False)), *refs[len(present) :])
+        section, rest = _divide(lax.axis_index("grid"), together * blocks)
+        block, member = _divide(rest, together)
+        place = (*_divide(section * together + member, heads), block)
+        kernel(place, dict(zip(present, refs, strict=False)), *refs[len(present) :])
 
     call = plgpu.kernel(
         body,
         out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
         scratch_types=scratch,
-        # Blocks of one head run together, and so share its streamed tiles in the L2 cache.
-        grid=(batch, heads, length // BLOCK),
-        grid_names=("grid_batch", "grid_head", "grid_block"),
+        grid=(batch * heads * blocks,),
+        grid_names=("grid",),
         num_threads=WORKERS + 1,
         thread_name="warpgroup",
         kernel_name=name,
@@ -166,8 +176,9 @@ def launch(
         return call(*present.values())
 
 
-def grid_position() -> tuple[Array, Array, Array]:
-    return lax.axis_index("grid_batch"), lax.axis_index("grid_head"), lax.axis_index("grid_block")
+def _divide(index: Array, by: int) -> tuple[Array, Array]:
+    """`divmod`, without the instructions that negative numbers would need."""
+    return lax.div(index, by), lax.rem(index, by)
 
 
 def zeros(columns: int) -> Array:
