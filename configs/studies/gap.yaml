@@ -63,7 +63,7 @@ parts:
 sizes:
   smoke:
   small:
-  full: {seeds: 5}
+  full: {seeds: 5, settings: {model.backend: xla}}  # Rows this short need no kernel.
 claims:
   - &within {text: Within 2%, part: headline, arm: frozen, against: learned, relative: true, at_most: 0.02}
   - {<<: *within, text: Ahead at equal time, arm: frozen at equal time, at_most: 0}
