@@ -9,7 +9,7 @@ settings: {eval.every: 0, checkpoint.every: 500}
 parts:
   WikiText-2:
     config: wikitext2_small
-    rates: [1.5e-3, 3e-3, 6e-3]
+    rates: [1.5e-3, 3e-3, 6e-3, 1.2e-2]
     metrics: [perplexity, parameters]
     sizes:
       smoke: {only: []}

@@ -17,6 +17,7 @@ parts:
       frozen at equal time: {model.qk: orthogonal, train.steps: 1030}
     sizes:
       smoke: {only: []}
+      small: {rates: [1.5e-3, 3e-3, 6e-3, 1.2e-2]}
   tiny: &tiny
     config: wikitext2_tiny
     settings: {model.recipe: tuned}
