@@ -65,7 +65,7 @@ parts:
     must_beat: constant_pearson
   induction: &probe
     config: induction
-    rates: [1e-3, 3e-3, 1e-2, 3e-2]
+    rates: [1e-3, 3e-3, 1e-2, 3e-2, 1e-1]
     metrics: [accuracy]
     sizes:
       smoke: {only: []}
