@@ -5,22 +5,24 @@ settings:
   data.seq_len: 4
   eval.every: 0
   checkpoint.every: 2000
+seeds: 5
 split: test
 metrics: [rmse, parameters]
 parts:
   Transformers:
     settings:
       model: {network: speech, patch_size: 1, num_layers: 2, num_heads: 2, position: learned}
-      train: {steps: 1000, batch_size: 32}
+      train: {steps: 4000, batch_size: 32}
+      optimizer.final_rate: 0  # Or the last steps' noise sets the error, at any width.
     arms:
       learned: {model.qk: learned}
       orthogonal: {model.qk: orthogonal}
       Gaussian: {model.qk: gaussian}
     vary: {model.d_model: [4, 16, 64]}
-    rates: [3e-3, 1e-2, 3e-2]
+    rates: [1e-3, 3e-3, 1e-2, 3e-2]
     sizes:
       smoke: {rates: [1e-2], vary: {model.d_model: [4]}, settings: {train.steps: 4}}
-      full: {seeds: 5, rates: [1e-3, 3e-3, 1e-2, 3e-2], vary: {model.d_model: [4, 16, 64, 256, 1024]}, settings: {train.steps: 50000}}
+      full: {vary: {model.d_model: [4, 16, 64, 256, 1024]}, settings: {train.steps: 50000}}
   ELM:
     settings:
       model: {network: elm, ridge: 1e-2}
