@@ -4,11 +4,9 @@ PYTHON312 ?= python3.12
 BIN := .venv/bin
 # The TPU compiler, which some tests use, is built for Linux on x86-64 only.
 ifeq ($(shell uname -sm),Linux x86_64)
-TEST_EXTRAS := all,tpu
-else
-TEST_EXTRAS := all
+TPU_COMPILER := .venv/installed-tpu-compiler
 endif
-PYTEST := -m pytest --numprocesses 2 --dist loadfile
+PYTEST := -m pytest --numprocesses 2 --dist loadfile -rfEs
 
 .PHONY: demo install test test-slow test-hopper test-device compile-h100 lint bench
 
@@ -18,10 +16,10 @@ demo: install
 
 install: .venv/installed
 
-test: .venv/installed-for-tests
+test: .venv/installed-for-tests $(TPU_COMPILER)
 	$(BIN)/python $(PYTEST) -m "not slow and not hopper and not device"
 
-test-slow: .venv/installed-for-tests
+test-slow: .venv/installed-for-tests $(TPU_COMPILER)
 	$(BIN)/python $(PYTEST) -m "slow and not hopper and not device"
 
 lint: .venv/installed-for-tests
@@ -61,8 +59,13 @@ $(BIN)/python:
 	@touch $@
 
 .venv/installed-for-tests: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$(TEST_EXTRAS)]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[all]"
 	@touch $@ .venv/installed
+
+# Not every package index serves libtpu. A failure leaves no stamp, so the next run tries again.
+.venv/installed-tpu-compiler: .venv/installed-for-tests
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[tpu]" && touch $@ || \
+		echo "warning: libtpu did not install, so the tests that compile for a TPU are SKIPPED" >&2
 
 .venv-hopper/installed: pyproject.toml constraints-hopper.txt
 	$(PYTHON312) -m venv .venv-hopper
