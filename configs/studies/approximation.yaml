@@ -46,6 +46,7 @@ claims:
     at_most: 0.035
 sizes:
   smoke:
+    seeds: 3
     only: [orthogonal]
     settings: {probe.examples: 256}
   small:

@@ -93,7 +93,8 @@ def test_bench_reports_each_suite_as_json_and_as_a_plot(call, tmp_path):
     assert (learned["flops"] - frozen["flops"]) * 8 == 2 * 1.5 * 16**2 * 8 * 16  # Wk, half a Wq.
     assert frozen["mfu"] == pytest.approx(frozen["flops"] / frozen["seconds"] / 1e12)
     ordinary, keys_only, _ = result["decode"]
-    assert keys_only["cache_bytes"] * 2 == ordinary["cache_bytes"]
+    last_keys = 8 * 8 * 4  # For each row, the induction head keeps one more key in float32.
+    assert keys_only["cache_bytes"] * 2 == ordinary["cache_bytes"] - last_keys
     assert "MFU" in output.err
     assert "<svg" in (tmp_path / "a.svg").read_text()
 
