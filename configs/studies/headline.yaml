@@ -3,7 +3,7 @@ question: Is the best frozen recipe level with the best learned baseline at equa
 config: novels_small
 settings: {optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
 winners: recipe-small
-rates: [3e-3, 6e-3, 1.2e-2]
+rates: [1.5e-3, 3e-3, 6e-3]
 split: test
 parts:
   equal time:

@@ -10,7 +10,7 @@ arms:
 vary: {model.d_model: [64, 128, 192], train.tokens: [3e6, 9e6, 18e6]}
 skip: [{model.d_model: 192, train.tokens: 18e6}]
 branch: true
-rates: [3e-3, 6e-3, 1.2e-2]
+rates: [1.5e-3, 3e-3, 6e-3]
 search_at: {model.d_model: 128, train.tokens: 3e6}
 seeds: 1
 split: test

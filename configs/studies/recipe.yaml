@@ -39,7 +39,7 @@ choose:
     - shift, all three
 vary: {train.tokens: [2.25e6, 3e6]}  # Two budgets, to compare at equal time.
 branch: true
-rates: [3e-3, 6e-3, 1.2e-2]
+rates: [1.5e-3, 3e-3, 6e-3]
 search_at: {arm: "learned, tuned", train.tokens: 3e6}  # One rate for all, which favours the baseline.
 seeds: 1
 first_seed: 0

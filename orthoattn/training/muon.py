@@ -1,16 +1,18 @@
 """Muon from Optax, with each matrix orthogonalised on one device only."""
 
 import collections
+import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 from optax.contrib import MuonDimensionNumbers, scale_by_muon
 
+from orthoattn import sharding
 from orthoattn.training.state import Path, Tree, layer_of
 
 _LAST_TWO_AXES = MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)  # Experts come before.
@@ -41,31 +43,47 @@ def scale_by_sharded_muon(momentum: float) -> optax.GradientTransformation:
 
 
 def _orthogonalise(updates: Tree) -> Tree:
-    """Stacks the matrices of one shape, or of its transpose, so that devices can share them out."""
+    """Stacks the matrices that are shaped and sharded alike, so that devices can share them out."""
     flat = flatten_dict(updates)
-    alike: dict[tuple[int, ...], dict[Path, Array]] = collections.defaultdict(dict)
+    alike: dict[tuple[tuple[int, ...], sharding.Axes], list[Path]] = collections.defaultdict(list)
     for path, x in flat.items():
         if not isinstance(x, optax.MaskedNode):
-            wide = x.mT if x.shape[-2] > x.shape[-1] else x
-            alike[wide.shape[-2:]][path] = wide.reshape(-1, *wide.shape[-2:])
-    for shape, stacks in alike.items():
-        done = _UPDATE_RMS * max(shape) ** 0.5 * _shared_out(jnp.concatenate([*stacks.values()]))
-        for path, stack in stacks.items():
-            own, done = done[: len(stack)], done[len(stack) :]
-            flat[path] = (own if flat[path].shape[-2:] == shape else own.mT).reshape(
-                flat[path].shape
-            )
+            sides = ("mlp", "embed") if {"out", "down"} & {*path[-2:]} else ("embed", "mlp")
+            alike[x.shape, ("experts",) * (x.ndim - 2) + sides].append(path)
+    for (shape, axes), paths in alike.items():
+        done = _shared_out(jnp.stack([flat[path] for path in paths]), (None, *axes))
+        flat |= dict(zip(paths, _UPDATE_RMS * max(shape[-2:]) ** 0.5 * done, strict=True))
     return unflatten_dict(flat)
 
 
-def _shared_out(stack: Float[Array, "count rows columns"]) -> Array:
+def _shared_out(stack: Float[Array, "count *experts rows columns"], axes: sharding.Axes) -> Array:
+    """Deals whole matrices out to the devices, and returns the results to their shards.
+
+    The collectives are written out, since the compiler's own would copy the stack to every device.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1:
         return _newton_schulz(stack)
-    padded = jnp.pad(stack, ((0, -len(stack) % mesh.size), (0, 0), (0, 0)))
-    spec = PartitionSpec(mesh.axis_names)
-    run = jax.shard_map(_newton_schulz, in_specs=spec, out_specs=spec, check_vma=False)
-    return run(padded)[: len(stack)]
+    spec = sharding.partition(mesh, axes, stack.shape)
+    cuts = {side: cut for side, cut in enumerate(spec[-2:], 1) if cut}
+    ways = math.prod(mesh.shape[axis] for axis in jax.tree.leaves(cuts))
+    replicas = tuple(axis for axis in mesh.axis_names if axis not in jax.tree.leaves([*spec]))
+
+    @functools.partial(jax.shard_map, in_specs=spec, out_specs=spec, check_vma=False)
+    def run(local: Array) -> Array:
+        shards = local.reshape(-1, *local.shape[-2:])
+        count = ways * math.ceil(len(shards) / (ways * jax.lax.axis_size(replicas)))
+        dealt = count * jax.lax.axis_index(replicas) + jnp.arange(count)
+        own = shards.at[dealt].get(mode="fill", fill_value=0)
+        for side, cut in cuts.items():
+            own = jax.lax.all_to_all(own, cut, 0, side, tiled=True)
+        own = _newton_schulz(own)
+        for side, cut in reversed(cuts.items()):
+            own = jax.lax.all_to_all(own, cut, side, 0, tiled=True)
+        done = jnp.zeros_like(shards).at[dealt].set(own, mode="drop")
+        return jax.lax.psum(done, replicas).reshape(local.shape)
+
+    return run(stack)
 
 
 def _newton_schulz(stack: Array) -> Any:

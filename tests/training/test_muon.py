@@ -1,3 +1,4 @@
+import math
 import re
 
 import jax
@@ -5,20 +6,23 @@ import numpy as np
 import optax
 import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import AbstractMesh, AxisType
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from optax.contrib import MuonDimensionNumbers
 
 from orthoattn import sharding
+from orthoattn.runs.planning.traffic import transfers
 from orthoattn.training.optimizer import OptimizerConfig
 
+SLOW = pytest.mark.slow
 MUON = OptimizerConfig(kind="muon", weight_decay=0.3)
 SHAPES = {  # And the axes that Muon must see, if it is to see the weight at all.
     "stack/layer_0/attention/value/kernel": ((8, 8), (0, 1)),
+    "stack/layer_0/attention/key/kernel": ((8, 3), (0, 1)),
     "stack/layer_0/feed_forward/up/kernel": ((8, 24), (0, 1)),
     "stack/layer_0/feed_forward/down/kernel": ((24, 8), (0, 1)),
-    "stack/layer_1/feed_forward/up": ((3, 8, 24), (1, 2)),
-    "stack/layer_1/feed_forward/down": ((3, 24, 8), (1, 2)),
-    "stack/layer_1/feed_forward/router/kernel": ((8, 3), None),
+    "stack/layer_1/feed_forward/up": ((6, 8, 24), (1, 2)),
+    "stack/layer_1/feed_forward/down": ((6, 24, 8), (1, 2)),
+    "stack/layer_1/feed_forward/router/kernel": ((8, 6), None),
     "stack/layer_1/attention/gates/directions": ((8, 2), None),
     "embedding/table": ((16, 8), None),
     "head/output/kernel": ((8, 2), None),
@@ -29,8 +33,17 @@ def tree(make):
     return unflatten_dict({name: make(*entry) for name, entry in SHAPES.items()}, sep="/")
 
 
-@pytest.mark.parametrize("devices", [1, 8])
-def test_updates_equal_optaxs_muon_with_each_weights_axes_named(devices):
+def mesh_of(sizes):
+    devices = jax.devices()[: math.prod(sizes.values())]
+    return sharding.make_mesh(sharding.MeshConfig(**{"data": 1} | sizes), devices)
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{}, {"data": 2, "fsdp": 2, "tensor": 2}, pytest.param({"expert": 2, "fsdp": 4}, marks=SLOW)],
+    ids=str,
+)
+def test_updates_equal_optaxs_muon_with_each_weights_axes_named(sizes):
     rng = np.random.default_rng(0)
     params, *gradients = (tree(lambda shape, _: rng.normal(size=shape).astype("f")) for _ in "1234")
     oracle = optax.contrib.muon(
@@ -49,7 +62,7 @@ def test_updates_equal_optaxs_muon_with_each_weights_axes_named(devices):
         return flatten_dict(jax.device_get(updates), sep="/")
 
     expected = last_update(oracle)
-    mesh = sharding.make_mesh(sharding.MeshConfig(fsdp=-1), jax.devices()[:devices])
+    mesh = mesh_of(sizes)
     with jax.set_mesh(mesh):
         ours = last_update(MUON.transformation(0.1))
     for name, update in ours.items():
@@ -60,7 +73,7 @@ def test_on_a_pod_each_matrix_is_orthogonalised_by_one_device():
     def matrix(*shape):
         return {"kernel": jax.ShapeDtypeStruct(shape, np.float32)}
 
-    params = {f"layer_{i}": {"up": matrix(8, 32), "down": matrix(32, 8)} for i in range(256)}
+    params = {f"layer_{i}": {"up": matrix(64, 128), "down": matrix(128, 64)} for i in range(256)}
     optimizer, mesh = (
         MUON.transformation(0.1),
         AbstractMesh((4, 64), ("data", "fsdp"), (AxisType.Auto,) * 2),
@@ -68,7 +81,29 @@ def test_on_a_pod_each_matrix_is_orthogonalised_by_one_device():
     with jax.sharding.use_abstract_mesh(mesh):
         state = jax.eval_shape(optimizer.init, params)
         jaxpr = jax.make_jaxpr(optimizer.update)(params, state, params)
-    (local,) = (eqn.params["jaxpr"] for eqn in jaxpr.eqns if eqn.primitive.name == "shard_map")
+    local = [eqn.params["jaxpr"] for eqn in jaxpr.eqns if eqn.primitive.name == "shard_map"]
     products = re.findall(r"f32\[([\d,]+)\] = dot_general", str(local))
-    assert set(products) == {"2,8,8", "2,8,32"}  # Each of 256 devices has 2 of the 512, whole.
+    # Each of the 256 devices has, whole, one of the 256 matrices of each kind.
+    assert set(products) == {"1,64,64", "1,64,128"}
     assert str(jaxpr).count("= dot_general") == len(products)
+
+
+@pytest.mark.parametrize("sizes", [{"data": 8}, {"data": 2, "fsdp": 2, "tensor": 2}], ids=str)
+def test_the_compiled_exchange_sends_and_holds_only_a_few_shards(sizes):
+    mesh, optimizer = mesh_of(sizes), MUON.transformation(0.1)
+
+    def matrix(shape, axes):
+        placed = NamedSharding(mesh, sharding.partition(mesh, axes, shape))
+        return {"kernel": jax.ShapeDtypeStruct(shape, np.float32, sharding=placed)}
+
+    block = {"up": matrix((16, 64), ("embed", "mlp")), "down": matrix((64, 16), ("mlp", "embed"))}
+    params = {f"layer_{i}": block for i in range(8)}
+    first_update = jax.jit(
+        lambda x: optimizer.update(x, optimizer.init(x), x)[0],
+        out_shardings=jax.tree.map(lambda x: x.sharding, params),
+    )
+    with jax.set_mesh(mesh):
+        compiled = first_update.lower(params).compile()
+    shard = 16 * 16 * 64 * 4 * sizes["data"] / 8
+    assert sum(transfer.sent for transfer in transfers(compiled.as_text(), 8)) <= 2 * shard
+    assert compiled.memory_analysis().temp_size_in_bytes <= 4 * shard

@@ -13,12 +13,14 @@ from orthoattn.runs.config import Config
 from orthoattn.runs.planning.chips import Topology
 from orthoattn.runs.planning.traffic import BETWEEN_SLICES, Transfer
 from orthoattn.training.memory import bytes_per_device
+from orthoattn.training.muon import is_hidden_matrix
 from orthoattn.training.state import Path, TrainState, is_qk, layer_of
 
 # The two fitted numbers, in multiples of the inputs and outputs of a block's matrices.
 _BACKWARD_COPIES = 2.65  # A block's backward pass holds those, their gradients, and float32 copies.
 _SAVED_COPIES = 1.6  # Without remat, the norms' and activations' intermediate values are kept too.
 _QR_COPIES = 4  # The Gaussian draw, the reflectors, Q and R.
+_MUON_COPIES = 3  # The stack of updates, its dealt-out copy, and the result.
 _TOKEN_AXES = (*sharding.RULES["batch"], *sharding.RULES["length"])
 
 
@@ -62,12 +64,15 @@ class Step:
         table = self.vocab_size * width / self._mesh["tensor"]
         gathered = table + sum(x.size / self._ways(x, "tensor", "expert") for x in block)
         gradients = bytes_per_device(self.state.params) * min(self.config.train.accumulation, 2)
-        return round((self._tokens * a_token + gathered) * self._itemsize + gradients)
+        backward = (self._tokens * a_token + gathered) * self._itemsize
+        update = _MUON_COPIES * bytes_per_device(self._muon_matrices)
+        return round(max(backward, update) + gradients)
 
     def transfers(self) -> list[Transfer]:
         found = [*self._of_weights(), *self._of_activations()]
         parts = self.config.train.accumulation
-        return [dataclasses.replace(t, sent=t.sent * parts) for t in found if t.sent]
+        found = [dataclasses.replace(t, sent=t.sent * parts) for t in found]
+        return [t for t in (*found, *self._of_muon()) if t.sent]
 
     def _of_weights(self) -> Iterator[Transfer]:
         trained = flatten_dict(self.state.params)
@@ -97,6 +102,15 @@ class Step:
         ):
             yield from self._collective(kind, times * size, [axis], "/Block/")
 
+    def _of_muon(self) -> Iterator[Transfer]:
+        """Each update goes whole to one device and back, and then to its shards' other copies."""
+        for path, x in self._muon_matrices.items():
+            cuts = [axis for axis in self._mesh if axis != "expert" and self._ways(x, axis) > 1]
+            replicas = [axis for axis in self._mesh if self._ways(x, axis) == 1]
+            dealt = 4 * x.size / self.topology.devices
+            yield from self._collective("all-to-all", 2 * dealt, cuts, "/muon/")
+            yield from self._collective("all-reduce", bytes_per_device(x), replicas, "/muon/")
+
     def _collective(self, kind: str, size: float, axes: list[str], origin: str) -> list[Transfer]:
         """A ring within each slice or node, and then one between them, on what is left."""
         near, room = 1, self.topology.group_size
@@ -120,6 +134,11 @@ class Step:
     @property
     def _weights(self) -> dict[Path, Any]:
         return flatten_dict(self.state.params) | flatten_dict(self.state.frozen)
+
+    @property
+    def _muon_matrices(self) -> dict[Path, Any]:
+        trained = flatten_dict(self.state.params) if self.config.optimizer.kind == "muon" else {}
+        return {path: x for path, x in trained.items() if is_hidden_matrix(path, x)}
 
     @property
     def _mesh(self) -> dict[str, int]:
