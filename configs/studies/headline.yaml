@@ -1,7 +1,7 @@
 format_version: 2
 question: Is the best frozen recipe level with the best learned baseline at equal tokens, and ahead at equal time?
 config: novels_small
-settings: {optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
+settings: {model.recipe: tuned, optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
 winners: recipe-small
 rates: [1.5e-3, 3e-3, 6e-3]
 split: test
@@ -14,7 +14,7 @@ parts:
     branch: true
     search_at: {train.tokens: 3e6}
     rounds: 100
-    metrics: [perplexity, step_seconds, seconds, flops, trained_qk_share, epochs]
+    metrics: [perplexity, step_seconds, flops, trained_qk_share, epochs]
     sizes:
       smoke: {only: [frozen], vary: {train.tokens: [256, 640]}, search_at: {}, rounds: 3}
       full: {branch: false, search_at: {train.tokens: 9e6}}

@@ -40,12 +40,12 @@ sizes:
   novels:  # The headline's model. `stability` has the same runs of 4 sliced heads.
     config: novels_small
     only: [1 head, 4 sliced, 4 independent]
-    rates: [3e-3, 6e-3, 1.2e-2]
+    rates: [1.5e-3, 3e-3, 6e-3]
     widen: 4
     search_at: {arm: 4 sliced}
     first_seed: 1
     settings:
-      model.qk_induction: 0  # A single head cannot have one.
+      model: {qk: orthogonal, recipe: tuned, qk_induction: 0}  # A single head has no induction head.
       train.tokens: 2e6
       eval.every: 0
       checkpoint.every: 500

@@ -2,7 +2,7 @@
 format_version: 2
 question: Does the gap stay within 1% as the width and the tokens grow?
 config: novels_small
-settings: {optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
+settings: {model.recipe: tuned, optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
 winners: recipe-small
 arms:
   learned: {winner: learned}

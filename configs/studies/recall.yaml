@@ -1,6 +1,6 @@
 format_version: 2
 question: Does the best frozen recipe reach 99% on both recall tasks?
-settings: {eval.every: 0, checkpoint.every: 2000}
+settings: {optimizer.kind: muon, eval.every: 0, checkpoint.every: 2000}
 winners: recipe-small
 arms:
   learned, plain: {model.qk: learned, model.recipe: plain}
@@ -19,7 +19,6 @@ parts:
       full: {settings: {model.d_model: 128, data.seq_len: 256, probe.pairs: 16, train.steps: 8000}}
   keys that are values too:
     config: associative_recall
-    settings: {train.steps: 3000}
     sizes:
       smoke: {only: []}
       full: {only: []}

@@ -2,7 +2,7 @@
 format_version: 2
 question: Which frozen recipe, and which learned baseline, is best in a given time on the novels?
 config: novels_small
-settings: {optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
+settings: {model.recipe: tuned, optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
 arms:
   learned, tuned: {model.qk: learned}
   learned, plain: {model.qk: learned, model.recipe: plain}
@@ -10,17 +10,17 @@ arms:
   learned, plain, QK norm: {model.qk: learned, model.recipe: plain, model.qk_norm: true}
   learned, tuned, QK norm: {model.qk: learned, model.qk_norm: true}
   learned, tuned, key mix: {model.qk: learned, model.qk_key_mix: 0.5}
-  learned, tuned, 8 heads: {model.qk: learned, model.num_heads: 8}
+  learned, late induction: {model.qk: learned, model.recipe: late_induction}
+  learned, late induction, QK norm: {model.qk: learned, model.recipe: late_induction, model.qk_norm: true}
   frozen, plain: {model.qk: orthogonal, model.recipe: plain}
   frozen, plain, T5: {model.qk: orthogonal, model.recipe: plain, model.position: t5}
   frozen, tuned: {model.qk: orthogonal}
-  # These add to the tuned recipe. Each trains at most a quarter of the numbers in Wq and Wk.
+  # These change the tuned recipe. Each trains at most a quarter of the numbers in Wq and Wk.
   shift: {model.qk: shift}
   shift, key mix: {model.qk: shift, model.qk_key_mix: 0.5}
   shift, low rank: {model.qk: shift, model.qk_low_rank: 0.09375}
   shift, head map: {model.qk: shift, model.qk_head_map: true, model.num_heads: 8}
-  shift, all three:
-    model: {qk: shift, qk_key_mix: 0.5, qk_low_rank: 0.03125, qk_head_map: true, num_heads: 8}
+  shift, late induction: {model.qk: shift, model.recipe: late_induction}
 choose:
   learned:
     - learned, tuned
@@ -29,14 +29,15 @@ choose:
     - learned, plain, QK norm
     - learned, tuned, QK norm
     - learned, tuned, key mix
-    - learned, tuned, 8 heads
+    - learned, late induction
+    - learned, late induction, QK norm
   frozen:
     - frozen, tuned
     - shift
     - shift, key mix
     - shift, low rank
     - shift, head map
-    - shift, all three
+    - shift, late induction
 vary: {train.tokens: [2.25e6, 3e6]}  # Two budgets, to compare at equal time.
 branch: true
 rates: [1.5e-3, 3e-3, 6e-3]
@@ -56,7 +57,7 @@ claims:
     at_most: 0.175
 sizes:
   smoke:
-    only: ["learned, tuned", "shift, all three"]
+    only: ["learned, tuned", "shift, low rank"]
     vary: {train.tokens: [256]}
     rates: [1e-2]
     search_at: {}

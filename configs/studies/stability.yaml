@@ -43,12 +43,12 @@ sizes:
   small:
   novels:  # The headline's model. `heads` has the same runs of the orthogonal arm.
     config: novels_small
-    rates: [3e-3, 6e-3, 1.2e-2]
+    rates: [1.5e-3, 3e-3, 6e-3]
     widen: 4
     search_at: {arm: orthogonal}
     first_seed: 1
     settings:
-      model.qk_induction: 0  # As in `heads`.
+      model: {recipe: tuned, qk_induction: 0}  # As in `heads`.
       train.tokens: 2e6
       eval.every: 0
       checkpoint.every: 500

@@ -2,6 +2,7 @@ format_version: 2
 question: Does frozen attention tolerate a wrong learning rate as well as learned QK with QK norm?
 config: novels_small
 settings:
+  model.recipe: tuned
   train.tokens: 5e5
   optimizer.warmup_steps: 25
   log.attention_logits: true

@@ -29,7 +29,7 @@ def orthogonalize(run: Run, workdir: str | os.PathLike[str]) -> Run:
     folder, old = writing.new_folder(workdir), run.config.model
     cause = f"attention={old.attention}" if old.uses("attention") else f"network={old.network}"
     require(old.uses("qk"), f"model.{cause} has no Q and K to make orthogonal")
-    block = old.blocks(causal=True)[0]
+    block = old.blocks(causal=True)[-1]  # The first may lack the induction heads.
     _check(block)
     by_svd, weights = _only_products_matter(block), weights_of(run)
     for layer in layers_of(run):

@@ -33,7 +33,10 @@ _FOLDED = (
     *("scale_embeddings", "norm_gain", "separator_id"),
 )
 # these leave the logits alone,
-_NO_EFFECT = ("dropout", "dtype", "frozen_layers", "signature_loss", "cache_bits")
+_NO_EFFECT = (
+    *("dropout", "dtype", "frozen_layers", "signature_loss", "cache_bits"),
+    "qk_induction_start",  # Without induction heads, and no family has those.
+)
 # and a family that has these can hold zeros for them.
 _OPTIONAL = ("use_bias", "qkv_bias", "token_types")
 

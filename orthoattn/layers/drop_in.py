@@ -157,6 +157,11 @@ class OrthogonalAttention(nn.Module):
             norm_eps=1e-6,
         )
         require(
+            not config.extras.qk_induction_start,
+            f"recipe={self.recipe} differs between layers, and one layer does not know its place: "
+            "use recipe=tuned, or a whole model",
+        )
+        require(
             aligned or not (self.decode or config.induction_heads or self.position != "none"),
             "decode, a position encoding and induction heads each need keys at the queries' own "
             "positions: an inputs_k of the same length, and no kv_segment_ids",

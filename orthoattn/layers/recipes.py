@@ -15,6 +15,7 @@ class Extras(Settings):
     qk_affine: bool = False
     qk_shift_rate: float = AFFINE_RATE
     qk_induction: float = 0.0
+    qk_induction_start: int = 0
     qk_norm: bool = False
     qk_head_map: bool = False
     qk_low_rank: float = 0.0
@@ -26,15 +27,22 @@ class Extras(Settings):
         rate, share = self.qk_shift_rate, self.qk_induction
         require(rate > 0, f"model.qk_shift_rate must be positive, not {rate}")
         require(0 <= share < 1, f"model.qk_induction is a share of the heads below 1, not {share}")
+        require(self.qk_induction_start >= 0, "model.qk_induction_start cannot be negative")
         for name in ("qk_low_rank", "qk_key_mix"):
             share = getattr(self, name)
             require(0 <= share <= 1, f"model.{name} is a share from 0 to 1, not {share}")
 
+    def of_layer(self, index: int) -> "Extras":
+        early = index < self.qk_induction_start
+        return dataclasses.replace(self, qk_induction=0.0) if early else self
 
+
+_TUNED = Extras(qk_affine=True, qk_shift_rate=32.0, qk_induction=0.25, head_gates=True)
 # Work folders store a recipe's name alone, so a better one needs a new name.
 RECIPES = {
     "plain": Extras(),
-    "tuned": Extras(qk_affine=True, qk_shift_rate=32.0, qk_induction=0.25, head_gates=True),
+    "tuned": _TUNED,
+    "late_induction": dataclasses.replace(_TUNED, qk_induction_start=1),
 }
 
 
@@ -44,6 +52,7 @@ class ShiftRate(Settings, section="model"):
 
 class Induction(Settings, section="model"):
     qk_induction: float | None = None
+    qk_induction_start: int | None = None
 
 
 class TransformSettings(Induction, ShiftRate):

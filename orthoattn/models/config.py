@@ -109,3 +109,7 @@ class ModelConfig(
             yield "model.qk_affine=false", names(ShiftRate)
         if (self.num_kv_heads or self.num_heads) == 1:
             yield "a single key head stays ordinary, so it", names(Induction)
+        if not self.extras.qk_induction:
+            yield "model.qk_induction=0", {"qk_induction_start"}
+        if self.extras.qk_induction_start >= self.num_layers:
+            yield "a model that ends before model.qk_induction_start", {"qk_induction"}

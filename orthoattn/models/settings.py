@@ -78,7 +78,7 @@ class StackSettings(ScanSettings, SignatureSettings, RecipeSettings, BlockSettin
                 qk=of_layer(self.qk, i),
                 window=of_layer(self.window, i) if windowed else None,
                 frozen=i in self.frozen_layers,
-                extras=self.extras,
+                extras=self.extras.of_layer(i),
                 # Keeps the residual stream's initial size independent of the depth.
                 output_gain=(2 * self.num_layers) ** -0.5 if self.skips else 1.0,
                 **unrounded,

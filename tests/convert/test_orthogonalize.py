@@ -30,6 +30,7 @@ def matrices(run, collection):
         ("model.qk=learned", *GPT2),
         ("model.qk=learned", "model.num_kv_heads=2", "model.qk_norm=true", "model.qkv_bias=true"),
         slow("model.qk=learned", "model.recipe=tuned"),
+        slow("model.qk=shift", "model.recipe=late_induction", "model.position=alibi"),
         slow("model.qk=learned", "model.position=alibi", "model.qkv_bias=true"),
         slow("model.qk=[gaussian,learned]", "model.position=t5", "model.qk_affine=true"),
         slow("model.qk=hadamard", "model.qk_low_rank=0.25", "model.qk_head_map=true"),

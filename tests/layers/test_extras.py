@@ -79,6 +79,26 @@ def test_the_recipe_adds_under_a_hundredth_and_one_setting_removes_it():
         assert set(tuned["frozen"]["stack"][f"layer_{i}"]["attention"]) == {"query", "key"}
 
 
+def test_late_induction_is_the_tuned_recipe_with_an_ordinary_first_layer():
+    def shapes(**settings):
+        model = ModelConfig(num_layers=3, **settings).build(vocab_size=8)
+        return jax.eval_shape(model.init, KEY, np.zeros((1, 4), int))["frozen"]["stack"]
+
+    late, tuned = shapes(recipe="late_induction"), shapes(recipe="tuned")
+    assert late["layer_0"] != tuned["layer_0"]
+    assert late == tuned | {"layer_0": shapes(recipe="tuned", qk_induction=0)["layer_0"]}
+    with pytest.raises(orthoattn.UserError, match="one layer does not know its place"):
+        OrthogonalAttention(4, recipe="late_induction").init(KEY, np.zeros((1, 2, 8)))
+
+
+@pytest.mark.slow
+def test_late_induction_recalls_where_keys_are_values_too(tmp_path):
+    settings = "model.recipe=late_induction", "model.qk=shift", "optimizer.kind=muon"
+    config = orthoattn.load_config("associative_recall", *settings, "train.steps=600")
+    # Copying what followed any earlier occurrence scores under 90%.
+    assert orthoattn.evaluate(orthoattn.train(config, tmp_path))["accuracy"] > 0.95
+
+
 def test_a_key_of_its_own_wins_over_the_recipe():
     config = ModelConfig(recipe="tuned", qk_induction=0, head_gates=False)
     assert config.extras == Extras(qk_affine=True, qk_shift_rate=32)
@@ -97,13 +117,17 @@ def test_the_share_of_induction_heads_is_rounded_up(heads, share, expected):
     [
         ({"qk_shift_rate": 8}, "model.qk_affine=false does not use model.qk_shift_rate"),
         ({"recipe": "tuned", "num_kv_heads": 1}, "a single key head"),
+        ({"qk_induction_start": 1}, "model.qk_induction=0 does not use model.qk_induction_start"),
+        ({"recipe": "late_induction", "num_layers": 1}, "ends before model.qk_induction_start"),
     ],
 )
 def test_an_extra_with_no_effect_is_reported(settings, note):
     assert note in "".join(ModelConfig(**settings).unused())
 
 
-@pytest.mark.parametrize("setting", ["qk_induction=1", "qk_shift_rate=0", "recipe=tunned"])
+@pytest.mark.parametrize(
+    "setting", ["qk_induction=1", "qk_induction_start=-1", "qk_shift_rate=0", "recipe=tunned"]
+)
 def test_a_bad_value_is_named(setting):
     with pytest.raises(orthoattn.UserError, match=f"model.{setting.partition('=')[0]}"):
         orthoattn.load_config("quickstart", f"model.{setting}")

@@ -52,7 +52,7 @@ def test_the_studies_that_should_share_runs_have_equal_configs(searched):
     headline = arm("headline", "small", "frozen @ 3e6", "equal time")
     assert headline == arm("headline", "small", "frozen", "blind to content")
     assert headline == arm("ladder", "small", "frozen @ 128, 3e6")
-    assert headline == arm("recipe", "small", "shift, all three @ 3e6")
+    assert headline == arm("recipe", "small", "shift, late induction @ 3e6")
     assert arm("heads", "novels", "4 sliced") == arm("stability", "novels", "orthogonal")
 
 

@@ -69,7 +69,8 @@ def describe_model(config: Config) -> str:
         text += f", {model.num_heads} heads, {model.attention}, position {model.position}"
     if model.uses("qk"):
         text += f", QK {model.qk if isinstance(model.qk, str) else '/'.join(model.qk)}"
-    on = [x for x in field_names(model.extras) if getattr(model.extras, x) and x != "qk_shift_rate"]
+    parts = (x for x in field_names(model.extras) if not x.endswith(("_rate", "_start")))
+    on = [x for x in parts if getattr(model.extras, x)]
     if on := list(filter(model.uses, on)):
         text += f" with {', '.join(on)} (more than the plain formula)"
     return text
