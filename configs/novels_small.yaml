@@ -1,5 +1,8 @@
-# A CPU language model on 9 million tokens of novels, with Muon; point data.path at them
+# A CPU language model on 9 million tokens of novels, with the best frozen recipe and Muon; point data.path at them
 include: wikitext2_small
+model:
+  qk: shift
+  recipe: late_induction
 data:
   path: data/novels
 train:

@@ -3,8 +3,8 @@ model:
   d_model: 768
   num_layers: 12
   num_heads: 12
-  qk: orthogonal
-  recipe: tuned
+  qk: shift
+  recipe: late_induction
   position: rope
   scan_layers: true
   remat: true
@@ -19,7 +19,11 @@ train:
   learning_rate: 6e-4
   log_every: 20
 optimizer:
+  kind: muon
   warmup: 0.05
+  decay: linear
+  cooldown: 0.2
+  final_rate: 0
 eval:
   every: 500
   max_batches: 8

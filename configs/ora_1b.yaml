@@ -3,8 +3,8 @@ model:
   d_model: 2048
   num_layers: 20
   num_heads: 16
-  qk: orthogonal
-  recipe: tuned
+  qk: shift
+  recipe: late_induction
   position: rope
   scan_layers: true
   remat: true
@@ -19,7 +19,11 @@ train:
   learning_rate: 3e-4
   log_every: 20
 optimizer:
+  kind: muon
   warmup: 0.04
+  decay: linear
+  cooldown: 0.2
+  final_rate: 0
 eval:
   every: 500
   max_batches: 8

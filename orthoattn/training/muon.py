@@ -42,15 +42,19 @@ def scale_by_sharded_muon(momentum: float) -> optax.GradientTransformation:
     return optax.GradientTransformation(average.init, update)
 
 
-def _orthogonalise(updates: Tree) -> Tree:
-    """Stacks the matrices that are shaped and sharded alike, so that devices can share them out."""
-    flat = flatten_dict(updates)
-    alike: dict[tuple[tuple[int, ...], sharding.Axes], list[Path]] = collections.defaultdict(list)
-    for path, x in flat.items():
+def stacks(matrices: dict[Path, Any]) -> dict[tuple[tuple[int, ...], sharding.Axes], list[Path]]:
+    """The matrices that are shaped and sharded alike, which devices can share out together."""
+    alike = collections.defaultdict(list)
+    for path, x in matrices.items():
         if not isinstance(x, optax.MaskedNode):
             sides = ("mlp", "embed") if {"out", "down"} & {*path[-2:]} else ("embed", "mlp")
             alike[x.shape, ("experts",) * (x.ndim - 2) + sides].append(path)
-    for (shape, axes), paths in alike.items():
+    return alike
+
+
+def _orthogonalise(updates: Tree) -> Tree:
+    flat = flatten_dict(updates)
+    for (shape, axes), paths in stacks(flat).items():
         done = _shared_out(jnp.stack([flat[path] for path in paths]), (None, *axes))
         flat |= dict(zip(paths, _UPDATE_RMS * max(shape[-2:]) ** 0.5 * done, strict=True))
     return unflatten_dict(flat)

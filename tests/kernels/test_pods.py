@@ -70,7 +70,8 @@ def test_a_pod_preset_gets_cudnn_alone_on_gpus(
     calls = re.findall(r"attention_(fwd|bwd)_wrapper\[[^\]]*MaskType\.(\w+)", str(traced.jaxpr))
     dense, packed = "CAUSAL", "PADDING_CAUSAL"
     forms = [dense, packed] if kind == H100 else [dense]
-    assert sorted(calls) == sorted(itertools.product(["fwd", "fwd", "bwd"], forms))  # With remat.
+    passes = ["fwd", "fwd", "bwd"] * 2  # With remat, in the first layer and in the others' scan.
+    assert sorted(calls) == sorted(itertools.product(passes, forms))
 
 
 @pytest.mark.parametrize(

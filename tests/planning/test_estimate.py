@@ -18,6 +18,7 @@ SMALL = (
     *("model.d_model=256", "model.num_layers=2", "model.num_heads=4", "data.vocab_size=260"),
     *("data.seq_len=32", "train.batch_size=16", "mesh.fsdp=4"),
 )
+DENSE = "model.qk=orthogonal", "model.recipe=plain"
 COLUMNS = [("ora_1b", "v5e:16x16", 1), ("ora_7b", "v5p:4x4x8", 1), ("ora_7b", "v5p:4x4x8", 2)]
 
 
@@ -47,8 +48,8 @@ def documented(label, column, learned):
 )
 def test_the_estimate_is_near_what_the_tpu_compiler_gave_for_the_presets(column, learned):
     preset, topology, slices = COLUMNS[column]
-    plain = "model.recipe=plain", "model.qk_affine=true", *["model.qk=learned"] * learned
-    config = orthoattn.load_config(preset, *plain)
+    settings = "model.qk_affine=true", "optimizer.kind=adamw", *["model.qk=learned"] * learned
+    config = orthoattn.load_config(preset, *DENSE, *settings)
     report = orthoattn.plan(config, topology, slices=slices, estimate=True)
     assert (report["method"], report["fits"]) == ("estimated", True)
     for label, key, unit, error in [
@@ -64,16 +65,17 @@ def test_the_estimate_is_near_what_the_tpu_compiler_gave_for_the_presets(column,
     assert report["roofline_estimate"]["compute_seconds"] == pytest.approx(seconds, rel=0.005)
 
 
-def test_the_compiled_path_on_cpu_devices_gives_the_estimates_keys_and_gathers(monkeypatch):
+def test_the_compiled_path_on_cpu_devices_gives_the_estimates_keys_and_traffic(monkeypatch):
     monkeypatch.setattr(compiler, "is_installed", lambda: True)
     monkeypatch.setattr(compiler, "devices", lambda topology, slices: jax.devices()[:4])
-    settings = "model.recipe=plain", "model.dtype=float32", "model.backend=reference"
+    settings = *DENSE, "model.dtype=float32", "model.backend=reference"
     compiled = orthoattn.plan(orthoattn.load_config("ora_125m", *SMALL, *settings), "v5e:2x2")
     estimated = planned(*settings)
     assert (compiled["method"], compiled["fits"]) == ("compiled", True)
     assert compiled.keys() - estimated.keys() == {"attention_backends"}
-    gathered = [x["interconnect_bytes_by_collective"]["all-gather"] for x in (estimated, compiled)]
-    assert gathered[0] == pytest.approx(gathered[1], rel=0.05)
+    for kind in ("all-gather", "all-to-all"):  # The weights, and Muon's updates.
+        sent = [x["interconnect_bytes_by_collective"][kind] for x in (estimated, compiled)]
+        assert sent[0] == pytest.approx(sent[1], rel=0.05)
     weights = compiled["weight_bytes_per_device"] + compiled["frozen_bytes_per_device"]
     assert weights < compiled["initializer_bytes_per_device"]
 
@@ -89,11 +91,20 @@ def test_without_libtpu_the_command_warns_and_labels_its_figures(monkeypatch, ca
 
 
 def test_only_a_nodes_share_of_the_gradient_crosses_between_nodes():
-    report = planned("mesh.fsdp=8", topology="h100:2x8")
+    report = planned("mesh.fsdp=8", "optimizer.kind=adamw", topology="h100:2x8")
     assert (report["devices"], report["mesh"]["data"]) == (16, 2)
     shard = (2 * report["parameters"] + 2 * 260 * 256) / 8  # The table's gradient is float32.
     assert report["between_slices_bytes_per_device"] == pytest.approx(shard, rel=0.02)
     assert planned("mesh.fsdp=8", topology="h100:8")["between_slices_bytes_per_device"] == 0
+
+
+def test_muon_sends_its_updates_to_the_other_copies_of_each_shard():
+    muon, adamw = (
+        planned("mesh.fsdp=8", f"optimizer.kind={kind}", topology="h100:2x8")
+        for kind in ("muon", "adamw")
+    )
+    key = "between_slices_bytes_per_device"
+    assert muon[key] - adamw[key] == 4 * (2 * 10 * 256**2) / 8  # Two blocks' matrices, in float32.
 
 
 def test_a_model_whose_activations_are_not_estimated_is_not_said_to_fit():

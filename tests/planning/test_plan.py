@@ -12,6 +12,7 @@ WIDTH, LAYERS, VOCAB = 512, 2, 1024
 SMALL = (
     *(f"model.d_model={WIDTH}", f"model.num_layers={LAYERS}", f"data.vocab_size={VOCAB}"),
     *("model.num_heads=4", "data.seq_len=128", "train.batch_size=16", "mesh.fsdp=4"),
+    *("model.qk=orthogonal", "model.recipe=tuned", "optimizer.kind=adamw"),
 )
 
 

@@ -60,7 +60,7 @@ def test_the_studies_that_should_share_runs_have_equal_configs(searched):
 def test_every_frozen_candidate_trains_at_most_a_quarter_of_the_numbers():
     part, shares = read_study("recipe", "small").parts["recipe"], {}
     for arm in ("learned, plain", "frozen, plain", *part.choose["frozen"]):
-        config = orthoattn.load_config(part.arms[f"{arm} @ 3e6"], "model.num_layers=1")
+        config = orthoattn.load_config(part.arms[f"{arm} @ 3e6"], "model.num_layers=2")
         model = config.model.build(vocab_size=8)
         variables = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 2), int))
         run = orthoattn.Run(

@@ -13,7 +13,7 @@ from orthoattn.runs.config import Config
 from orthoattn.runs.planning.chips import Topology
 from orthoattn.runs.planning.traffic import BETWEEN_SLICES, Transfer
 from orthoattn.training.memory import bytes_per_device
-from orthoattn.training.muon import is_hidden_matrix
+from orthoattn.training.muon import is_hidden_matrix, stacks
 from orthoattn.training.state import Path, TrainState, is_qk, layer_of
 
 # The two fitted numbers, in multiples of the inputs and outputs of a block's matrices.
@@ -104,12 +104,15 @@ class Step:
 
     def _of_muon(self) -> Iterator[Transfer]:
         """Each update goes whole to one device and back, and then to its shards' other copies."""
-        for path, x in self._muon_matrices.items():
+        matrices = self._muon_matrices
+        for (shape, _), paths in stacks(matrices).items():
+            x, count = matrices[paths[0]], len(paths) * math.prod(shape[:-2])
             cuts = [axis for axis in self._mesh if axis != "expert" and self._ways(x, axis) > 1]
             replicas = [axis for axis in self._mesh if self._ways(x, axis) == 1]
-            dealt = 4 * x.size / self.topology.devices
+            dealt = 4 * math.prod(shape[-2:]) * math.ceil(count / self.topology.devices)
             yield from self._collective("all-to-all", 2 * dealt, cuts, "/muon/")
-            yield from self._collective("all-reduce", bytes_per_device(x), replicas, "/muon/")
+            shards = len(paths) * bytes_per_device(x)
+            yield from self._collective("all-reduce", shards, replicas, "/muon/")
 
     def _collective(self, kind: str, size: float, axes: list[str], origin: str) -> list[Transfer]:
         """A ring within each slice or node, and then one between them, on what is left."""
