@@ -10,19 +10,25 @@ parts:
     arms:
       learned: {winner: learned}
       frozen: {winner: frozen}
-    vary: {train.tokens: [3e6, 9e6, 11.5e6]}  # The last is for a step up to 1.27 times as fast.
+    vary: {train.tokens: [3e6, 9e6, 10.5e6]}  # The last is for a step up to 1.16 times as fast.
+    skip: [{arm: learned, train.tokens: 10.5e6}]
     branch: true
     search_at: {train.tokens: 3e6}
-    rounds: 100
+    rounds: 300
     metrics: [perplexity, step_seconds, flops, trained_qk_share, epochs]
     sizes:
-      smoke: {only: [frozen], vary: {train.tokens: [256, 640]}, search_at: {}, rounds: 3}
-      full: {branch: false, search_at: {train.tokens: 9e6}}
+      smoke: {only: [frozen], vary: {train.tokens: [256, 640]}, skip: [], search_at: {}, rounds: 3}
+      full:
+        vary: {train.tokens: [3e6, 9e6, 11.5e6]}
+        skip: []
+        branch: false
+        search_at: {train.tokens: 9e6}
   blind to content:
     arms:
       frozen: {winner: frozen}
       blind: {winner: frozen, model.qk_blind: true}
     settings: {train.tokens: 3e6}
+    search_at: {arm: frozen}
     metrics: [perplexity]
     sizes:
       smoke: {only: []}
@@ -43,7 +49,7 @@ claims:
     arm: frozen @ 9e6
     metric: trained_qk_share
     at_most: 0.25
-  - {text: No token is repeated, part: equal time, arm: frozen @ 11.5e6, metric: epochs, at_most: 1}
+  - {text: No token is repeated, part: equal time, arm: frozen @ 10.5e6, metric: epochs, at_most: 1}
   - text: The frozen projections matter, by 1% or more
     part: blind to content
     arm: blind

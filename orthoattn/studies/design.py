@@ -118,16 +118,18 @@ def _last(layers: list[Scale], field: str, default: Any = None) -> Any:
 
 def _grid(layers: list[Scale], only: list[str] | None = None) -> Grid:
     vary, skip = _last(layers, "vary", {}), _last(layers, "skip", [])
+    axes = {"arm": list(_last(layers, "arms", {})), **vary}
     for key, value in (item for values in skip for item in values.items()):
-        require(value in vary.get(key, ()), f"`skip` names {key}: {value}, which `vary` lacks")
+        source = "arms" if key == "arm" else "vary"
+        require(value in axes.get(key, ()), f"`skip` names {key}: {value}, which `{source}` lacks")
     kept = [
-        values
-        for values in itertools.product(*vary.values())
-        if not any(x.items() <= set(zip(vary, values, strict=True)) for x in skip)
+        Point(at[0], at[1:])
+        for at in itertools.product(*axes.values())
+        if not any(x.items() <= set(zip(axes, at, strict=True)) for x in skip)
     ]
-    require(kept, "`skip` leaves nothing to run")
-    arms = [arm for arm in _last(layers, "arms", {}) if only is None or arm in only]
-    points = itertools.starmap(Point, itertools.product(arms, kept))
+    for arm in axes["arm"]:
+        require(any(point.arm == arm for point in kept), f"`skip` leaves nothing to run of {arm!r}")
+    points = (point for point in kept if only is None or point.arm in only)
     return Grid(tuple(vary), {point.label: point for point in points})
 
 
@@ -201,6 +203,8 @@ def _check_arm(part: Part, label: str) -> None:
     if part.choose:
         require(part.split != "test", "`choose` must not choose on the test split")
         require({*grid.keys} <= {grid.budget}, "`choose` allows only a budget in `vary`")
+        alike = all(grid.moved(label, arm=arm) in grid.points for arm in grid.arms)
+        require(alike, "`choose` needs the same budgets for every arm, so `skip` cannot name one")
     require(
         STEP_SECONDS not in part.metrics
         or (config.task == "language_model" and config.unfreeze.step is None),

@@ -103,9 +103,12 @@ class _Drawing:
             draw(x, *ends[1:], color=look["color"], alpha=0.15, linewidth=0 if len(x) > 1 else 4)
 
     def last(self, has: Callable[[Results], Any] = bool, ax: Axes | None = None) -> list[str]:
-        """The arms at the grid's last point with something to draw, which the title then names."""
-        points = {label: x for label, x in self.grid.points.items() if has(self.arms[label])}
-        labels = [k for k, x in points.items() if x.values == [*points.values()][-1].values]
+        """The arms at the last point where the most have something to draw. The title names it."""
+        by_point: dict[tuple[str, ...], list[str]] = {}
+        for label, point in self.grid.points.items():
+            if has(self.arms[label]):
+                by_point.setdefault(point.values, []).append(label)
+        labels = max(reversed(by_point.values()), key=len, default=[])
         if ax and labels and self.grid.keys:
             at = ", ".join(f"{key} = {value}" for key, value in self.grid.at(labels[0]).items())
             ax.set_title(style.legible(at), fontsize="small", **style.plain())

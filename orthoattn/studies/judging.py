@@ -30,9 +30,10 @@ def _judge_part(part: Results) -> None:
         against, values = grid.moved(label, arm=part["reference"]), arm["values"]
         arm["intervals"] = {k: statistics.interval(x, range_of(k)) for k, x in values.items()}
         compared = part, label, against, main, True
-        arm["relative_difference"] = None if label == against else _difference(*compared)
+        paired = label != against and against in arms
+        arm["relative_difference"] = _difference(*compared) if paired else None
         if is_timed(part):
-            arm["at_equal_time"] = None if label == against else _at_equal_time(*compared)
+            arm["at_equal_time"] = _at_equal_time(*compared) if paired else None
     part["counts"] = part["must_beat"] is None or any(_beats(part, arm) for arm in arms.values())
     pairs = [(arm, None) for arm in grid.arms]
     pairs += [(arm, part["reference"]) for arm in grid.arms if arm != part["reference"]]
@@ -50,8 +51,8 @@ def _judge_part(part: Results) -> None:
 def is_timed(part: Results) -> bool:
     """Whether its arms can be compared at equal time."""
     grid = Grid.of(part)
-    budgets = grid.along(next(iter(grid.points)), grid.budget)
-    return STEP_SECONDS in part["metrics"][1:] and len(budgets) > 1
+    several = any(len(grid.along(label, grid.budget)) > 1 for label in grid.points)
+    return STEP_SECONDS in part["metrics"][1:] and several
 
 
 def _beats(part: Results, arm: Results) -> bool:
@@ -101,15 +102,16 @@ def _at_equal_time(
 def _trend(part: Results, arm: str, against: str | None, metric: str, key: str) -> Interval | None:
     """Of an arm's metric, or of its ratio to another's. None unless all of it has logarithms."""
     grid = Grid.of(part)
-    x = np.array([[number(x) for x in grid.points[label].values] for label in grid.arms[arm]])
+    shared = [x for x in grid.arms[arm] if grid.moved(x, arm=against or arm) in grid.points]
+    x = np.array([[number(x) for x in grid.points[label].values] for label in shared])
     y = np.array(
         [
-            [part["arms"][label]["values"][metric] for label in grid.arms[name]]
+            [part["arms"][grid.moved(label, arm=name)]["values"][metric] for label in shared]
             for name in filter(None, (arm, against))
         ],
         float,
     )
-    if not (np.isfinite(x).all() and (x > 0).all() and (y > 0).all()):
+    if not (shared and np.isfinite(x).all() and (x > 0).all() and (y > 0).all()):
         return None
     budget = grid.keys.index(grid.budget) if grid.budget else None
     return statistics.trend(x, y[0] / y[1] if against else y[0], grid.keys.index(key), budget)

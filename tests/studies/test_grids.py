@@ -131,6 +131,20 @@ def test_a_grid_gives_gaps_trends_equal_times_tables_and_figures(tmp_path, train
     assert not any("$" in tick for tick in ticks)
 
 
+def test_one_arm_may_train_longer_than_its_reference(tmp_path, trained):
+    text = GRID.replace("[8, 16, 32]", "[8]").replace("{model.d_model: 32,", "{arm: learned,")
+    results = run(tmp_path, text)
+    assert {x.train.steps for x in trained if x.model.qk == "learned"} == {100, 200}
+    *level, flat, ahead = results["claims"]
+    assert [claim["text"] for claim in level] == ["Level, at 8, 100", "Level, at 8, 200"]
+    assert flat["interval"] == pytest.approx([0, 0, 0], abs=1e-9)
+    assert ahead["interval"][0] == pytest.approx(1.01 * 1.25**-0.2 - 1)
+    part = results["parts"]["mine"]
+    assert part["arms"]["=frozen @ 8, 400"]["relative_difference"] is None
+    curves = figures.figures(part, ["learned", "=frozen"])[""].axes[2]
+    assert (len(curves.lines), curves.get_title()[-3:]) == (2, "200")
+
+
 def test_a_timing_waits_for_every_run_and_is_made_once(tmp_path, trained):
     (tmp_path / "mine.yaml").write_text(SEARCH + "metrics: [loss, step_seconds]\nwiden: 0")
     arms, rounds = running.arms_of(read_study(tmp_path / "mine.yaml", "small"), tmp_path), []

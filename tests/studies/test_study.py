@@ -118,6 +118,14 @@ def test_a_part_in_which_no_arm_beats_the_baseline_decides_nothing(tmp_path, tra
         ("split: test", "search_at: {arm: other}", "leads to 'other'"),
         ("split: test", "search_at: {train.steps: 5}", "takes arm or a varied key"),
         ("split: test", "skip: [{train.steps: 5}]", "which `vary` lacks"),
+        ("split: test", "skip: [{arm: other}]", "which `arms` lacks"),
+        ("split: test", "skip: [{arm: narrow}]", "nothing to run of 'narrow'"),
+        (
+            "split: test",
+            "vary: {train.steps: [5, 6]}\nskip: [{arm: narrow, train.steps: 6}]\n"
+            "choose: {best: [narrow]}",
+            "the same budgets for every arm",
+        ),
         ("split: test", "split: test\nchoose: {best: [narrow]}", "not choose on the test split"),
         ("split: test", "metrics: [max_attention_logit]", "needs log.attention_logits"),
         ("at_most: -0.5", "at_most: 0, equal_time: true", "step_seconds among the metrics"),
