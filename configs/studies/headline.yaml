@@ -1,8 +1,10 @@
 format_version: 2
 question: Is the best frozen recipe level with the best learned baseline at equal tokens, and ahead at equal time?
 config: novels_small
-settings: {model.recipe: tuned, optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
-winners: recipe-small
+settings: {optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
+winners:  # Of `recipe`.
+  learned: {model.qk: learned, model.recipe: tuned}
+  frozen: {model.qk: shift, model.recipe: late_induction}
 rates: [1.5e-3, 3e-3, 6e-3]
 split: test
 parts:
@@ -13,7 +15,7 @@ parts:
     vary: {train.tokens: [3e6, 9e6, 10.5e6]}  # The last is for a step up to 1.16 times as fast.
     skip: [{arm: learned, train.tokens: 10.5e6}]
     branch: true
-    search_at: {train.tokens: 3e6}
+    search_at: {arm: learned, train.tokens: 3e6}  # One rate for both, which favours the baseline.
     rounds: 300
     metrics: [perplexity, step_seconds, flops, trained_qk_share, epochs]
     sizes:
@@ -23,16 +25,6 @@ parts:
         skip: []
         branch: false
         search_at: {train.tokens: 9e6}
-  blind to content:
-    arms:
-      frozen: {winner: frozen}
-      blind: {winner: frozen, model.qk_blind: true}
-    settings: {train.tokens: 3e6}
-    search_at: {arm: frozen}
-    metrics: [perplexity]
-    sizes:
-      smoke: {only: []}
-      full: {only: []}
 claims:
   - &within
     text: Within 1% at 3 million tokens
@@ -50,12 +42,6 @@ claims:
     metric: trained_qk_share
     at_most: 0.25
   - {text: No token is repeated, part: equal time, arm: frozen @ 10.5e6, metric: epochs, at_most: 1}
-  - text: The frozen projections matter, by 1% or more
-    part: blind to content
-    arm: blind
-    against: frozen
-    relative: true
-    at_least: 0.01
 sizes:
   smoke:
     winners: {frozen: {model.qk: shift, model.recipe: plain}}

@@ -2,8 +2,10 @@
 format_version: 2
 question: Does the gap stay within 1% as the width and the tokens grow?
 config: novels_small
-settings: {model.recipe: tuned, optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
-winners: recipe-small
+settings: {optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
+winners:  # Of `recipe`.
+  learned: {model.qk: learned, model.recipe: tuned}
+  frozen: {model.qk: shift, model.recipe: late_induction}
 arms:
   learned: {winner: learned}
   frozen: {winner: frozen}
@@ -11,7 +13,7 @@ vary: {model.d_model: [64, 128, 192], train.tokens: [3e6, 9e6, 18e6]}
 skip: [{model.d_model: 192, train.tokens: 18e6}]
 branch: true
 rates: [1.5e-3, 3e-3, 6e-3]
-search_at: {model.d_model: 128, train.tokens: 3e6}
+search_at: {arm: learned, model.d_model: 128, train.tokens: 3e6}
 seeds: 1
 split: test
 metrics: [perplexity, flops, trained_qk_share, epochs]

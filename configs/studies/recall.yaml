@@ -1,7 +1,9 @@
 format_version: 2
 question: Does the best frozen recipe reach 99% on both recall tasks?
 settings: {optimizer.kind: muon, eval.every: 0, checkpoint.every: 2000}
-winners: recipe-small
+winners:  # Of `recipe`.
+  learned: {model.qk: learned, model.recipe: tuned}
+  frozen: {model.qk: shift, model.recipe: late_induction}
 arms:
   learned, plain: {model.qk: learned, model.recipe: plain}
   learned: {winner: learned}

@@ -1,4 +1,4 @@
-# The search. `headline`, `ladder`, `recall` and `tolerance` test its winners on other seeds.
+# The search. `headline`, `blind`, `ladder`, `recall` and `tolerance` test its winners on other seeds.
 format_version: 2
 question: Which frozen recipe, and which learned baseline, is best in a given time on the novels?
 config: novels_small

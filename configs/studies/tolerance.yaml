@@ -2,13 +2,14 @@ format_version: 2
 question: Does frozen attention tolerate a wrong learning rate as well as learned QK with QK norm?
 config: novels_small
 settings:
-  model.recipe: tuned
   train.tokens: 5e5
   optimizer.warmup_steps: 25
   log.attention_logits: true
   eval.every: 0
   checkpoint.every: 500
-winners: recipe-small
+winners:  # Of `recipe`.
+  learned: {model.qk: learned, model.recipe: tuned}
+  frozen: {model.qk: shift, model.recipe: late_induction}
 arms:
   learned, QK norm: {winner: learned, model.qk_norm: true}
   frozen: {winner: frozen}

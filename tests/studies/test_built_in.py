@@ -16,21 +16,16 @@ from tests.convert.runs import random_run
 from tests.support import ROOT
 
 NAMES = list(built_in())
-LONG = "recipe", "headline", "ladder", "recall", "tolerance"
+LONG = "recipe", "headline", "blind", "ladder", "recall", "tolerance"
 
 
 @pytest.fixture(scope="module")
-def searched(tmp_path_factory):
-    """A work folder in which the last candidate of each kind has won, with a model to fine-tune."""
-    folder = tmp_path_factory.mktemp("studies") / "recipe-small"
-    choose = read_study("recipe", "small").parts["recipe"].choose
-    winners = {name: {"settings": [*among.values()][-1]} for name, among in choose.items()}
-    folder.mkdir()
-    results = {"format_version": 1, "parts": {"recipe": {"winners": winners}}}
-    (folder / "results.json").write_text(json.dumps(results))
-    stand_in = folder.parent / "pretrained/sentence-transformers/all-MiniLM-L6-v2/imported"
+def workdir(tmp_path_factory):
+    """With a model to fine-tune."""
+    folder = tmp_path_factory.mktemp("studies")
+    stand_in = folder / "pretrained/sentence-transformers/all-MiniLM-L6-v2/imported"
     random_run(stand_in, "model.qk=learned", "model.num_layers=1")
-    return folder.parent
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -38,22 +33,31 @@ def searched(tmp_path_factory):
     [(name, size) for name in NAMES for size in ("small", "full")]
     + [("heads", "novels"), ("stability", "novels"), ("positions", "widened")],
 )
-def test_a_built_in_study_makes_claims_and_searches_several_rates(name, size, searched):
-    study = read_study(name, size, workdir=searched)
+def test_a_built_in_study_makes_claims_and_searches_several_rates(name, size, workdir):
+    study = read_study(name, size, workdir=workdir)
     assert study.claims
     for part in (study.parts[claim.part] for claim in study.claims):
         assert len(part.rates) >= (2 if part.widen else 3)  # Of two, the better is at an edge.
 
 
-def test_the_studies_that_should_share_runs_have_equal_configs(searched):
+def test_the_studies_that_should_share_runs_have_equal_configs():
     def arm(name, size, label, part=None):
-        return read_study(name, size, workdir=searched).parts[part or name].arms[label]
+        return read_study(name, size).parts[part or name].arms[label]
 
     headline = arm("headline", "small", "frozen @ 3e6", "equal time")
-    assert headline == arm("headline", "small", "frozen", "blind to content")
+    assert headline == arm("blind", "small", "frozen")
     assert headline == arm("ladder", "small", "frozen @ 128, 3e6")
     assert headline == arm("recipe", "small", "shift, late induction @ 3e6")
+    baseline = arm("headline", "small", "learned @ 3e6", "equal time")
+    assert baseline == arm("ladder", "small", "learned @ 128, 3e6")
+    assert baseline == arm("recipe", "small", "learned, tuned @ 3e6")
     assert arm("heads", "novels", "4 sliced") == arm("stability", "novels", "orthogonal")
+
+
+def test_the_novels_preset_has_the_model_that_the_headline_measures():
+    measured = read_study("headline", "small").parts["equal time"].arms["frozen @ 9e6"]
+    preset = orthoattn.load_config("novels_small")
+    assert (preset.model, preset.optimizer.kind) == (measured.model, "muon")
 
 
 @pytest.mark.slow
