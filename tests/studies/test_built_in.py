@@ -7,6 +7,7 @@ import re
 import jax
 import numpy as np
 import pytest
+import yaml
 
 import orthoattn
 from orthoattn.studies import measures, report
@@ -52,6 +53,13 @@ def test_the_studies_that_should_share_runs_have_equal_configs():
     assert baseline == arm("ladder", "small", "learned @ 128, 3e6")
     assert baseline == arm("recipe", "small", "learned, tuned @ 3e6")
     assert arm("heads", "novels", "4 sliced") == arm("stability", "novels", "orthogonal")
+
+
+@pytest.mark.parametrize("name", ["recall", "tolerance"])
+def test_a_study_on_other_runs_names_the_winners_of_the_headline(name):
+    files = built_in()
+    winners = [yaml.safe_load(files[x].read_text())["winners"] for x in (name, "headline")]
+    assert winners[0] == winners[1]
 
 
 def test_the_novels_preset_has_the_model_that_the_headline_measures():
