@@ -7,9 +7,10 @@ import re
 import jax
 import numpy as np
 import pytest
-import yaml
+from etils import epath
 
 import orthoattn
+from orthoattn.runs.config.yaml_settings import read_tree
 from orthoattn.studies import measures, report
 from orthoattn.studies.design import built_in, read_study
 from orthoattn.studies.judging import judge
@@ -58,7 +59,7 @@ def test_the_studies_that_should_share_runs_have_equal_configs():
 @pytest.mark.parametrize("name", ["recall", "tolerance"])
 def test_a_study_on_other_runs_names_the_winners_of_the_headline(name):
     files = built_in()
-    winners = [yaml.safe_load(files[x].read_text())["winners"] for x in (name, "headline")]
+    winners = [read_tree(epath.Path(files[x]))["winners"] for x in (name, "headline")]
     assert winners[0] == winners[1]
 
 
