@@ -13,12 +13,15 @@ winners:  # Of `recipe`.
 arms:
   learned, QK norm: {winner: learned, model.qk_norm: true}
   frozen: {winner: frozen}
+  # The winners' affine follows the norm and can undo it. This arm and its claim were added after a look at the results.
+  learned, plain, QK norm: {model.qk: learned, model.recipe: plain, model.qk_norm: true}
 rates: [3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1]  # The range of Wortsman et al. (2023).
 widen: 0
 first_seed: 0  # Every seed runs at every rate, so the sensitivity rests on no choice.
 metrics: [rate_sensitivity, loss, max_attention_logit]
 claims:
-  - {text: It is no more sensitive, arm: frozen, against: "learned, QK norm", at_most: 0}
+  - &tolerant {text: It is no more sensitive, arm: frozen, against: "learned, QK norm", at_most: 0}
+  - {<<: *tolerant, text: It is no more sensitive than the plain baseline, against: "learned, plain, QK norm"}
 sizes:
   smoke:
     winners: {frozen: {model.recipe: plain}}
