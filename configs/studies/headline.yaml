@@ -2,7 +2,7 @@ format_version: 2
 question: Is the best frozen recipe level with the best learned baseline at equal tokens, and ahead at equal time?
 config: novels_small
 settings: {optimizer.cooldown: 0.2, eval.every: 0, checkpoint.every: 500}
-winners:  # Of `recipe`.
+winners:  # From `recipe`, where this baseline is 0.1% behind the first learned arm.
   learned: {model.qk: learned, model.recipe: tuned}
   frozen: {model.qk: shift, model.recipe: late_induction}
 rates: [1.5e-3, 3e-3, 6e-3]

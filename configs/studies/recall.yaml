@@ -1,7 +1,7 @@
 format_version: 2
 question: Does the best frozen recipe reach 99% on both recall tasks?
 settings: {optimizer.kind: muon, eval.every: 0, checkpoint.every: 2000}
-winners:  # Of `recipe`.
+winners:  # From `recipe`, where this baseline is 0.1% behind the first learned arm.
   learned: {model.qk: learned, model.recipe: tuned}
   frozen: {model.qk: shift, model.recipe: late_induction}
 arms:

@@ -1,4 +1,4 @@
-# The search. `headline`, `blind`, `ladder`, `recall` and `tolerance` test its winners on other seeds.
+# The search. `headline`, `blind`, `ladder`, `recall` and `tolerance` test a pair of its arms on other seeds.
 format_version: 2
 question: Which frozen recipe, and which learned baseline, is best in a given time on the novels?
 config: novels_small
@@ -44,7 +44,7 @@ rates: [1.5e-3, 3e-3, 6e-3]
 search_at: {arm: "learned, tuned", train.tokens: 3e6}  # One rate for all, which favours the baseline.
 seeds: 1
 first_seed: 0
-rounds: 60
+rounds: 120
 metrics: [perplexity, trained_qk_share, step_seconds, flops]
 claims:
   - {text: A shift costs under 0.5%, arm: shift, against: "frozen, tuned", relative: true, at_most: 0.005}

@@ -7,7 +7,7 @@ settings:
   log.attention_logits: true
   eval.every: 0
   checkpoint.every: 500
-winners:  # Of `recipe`.
+winners:  # From `recipe`, where this baseline is 0.1% behind the first learned arm.
   learned: {model.qk: learned, model.recipe: tuned}
   frozen: {model.qk: shift, model.recipe: late_induction}
 arms:
