@@ -202,8 +202,9 @@ class _Drawing:
     def by_rate(self, ax: Axes, ylabel: str) -> None:
         rates = sorted({float(x) for line in ax.lines for x in np.ravel(line.get_xdata())})
         ax.set_xscale("log")
-        shown = rates[:: math.ceil(len(rates) / 6)]
-        _ticks(ax, shown, [f"{rate:g}" for rate in shown])
+        labels = [f"{rate:g}" for rate in rates]
+        every = math.ceil(len(rates) * max(6, *map(len, labels)) / 36)  # What fits, in characters.
+        _ticks(ax, rates[::every], labels[::every])
         if _spans_decades(ax):
             style.log_scale(ax, "y")
         style.name_axes(ax, "learning rate", ylabel)
