@@ -18,6 +18,7 @@ from tests.convert.runs import random_run
 from tests.support import ROOT
 
 NAMES = list(built_in())
+STORED = sorted(x.name for x in ROOT.glob("docs/results/*") if x.name.split("-")[0] in NAMES)
 LONG = "recipe", "headline", "blind", "ladder", "recall", "tolerance"
 
 
@@ -96,7 +97,7 @@ def test_every_frozen_candidate_trains_at_most_a_quarter_of_the_numbers():
     assert 0.2 < max(shares.values()) <= 0.25
 
 
-@pytest.mark.parametrize("name", sorted({*NAMES} & {x.name for x in ROOT.glob("docs/results/*")}))
+@pytest.mark.parametrize("name", STORED)
 def test_a_stored_report_follows_from_its_measurements(name, monkeypatch):
     monkeypatch.setattr(report, "figures", lambda part, palette: {})
     folder = ROOT / "docs/results" / name
