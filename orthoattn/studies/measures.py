@@ -53,14 +53,14 @@ def range_of(metric: str) -> Range:
     return next((ends for names, ends in _RANGES.items() if name.endswith(names)), UNBOUNDED)
 
 
-def _logged(run: Run, name: str, after: float = 0.0) -> np.ndarray:
+def _logged(run: Run, name: str, after: int = 0) -> np.ndarray:
     steps, values = map(np.array, run.curve(name))
-    return values[steps > after * run.step]
+    return values[steps > after]
 
 
 def _gradient_spread(run: Run) -> float:
     """The gradient norm's standard deviation over its mean, after the warm-up."""
-    norms = _logged(run, "grad_norm", after=run.config.optimizer.warmup)
+    norms = _logged(run, "grad_norm", after=run.config.optimizer.warmup_length(run.step))
     return norms.std() / norms.mean()
 
 

@@ -30,15 +30,15 @@ class Schedule(DecaySettings):
         require(0 <= self.warmup < 1, f"optimizer.warmup must lie in [0, 1), not {self.warmup}")
         require((self.warmup_steps or 0) >= 0, "optimizer.warmup_steps cannot be negative")
 
-    def _warmup_length(self, steps: int) -> int:
+    def warmup_length(self, steps: int) -> int:
         return int(self.warmup * steps) if self.warmup_steps is None else self.warmup_steps
 
     def decay_start(self, steps: int) -> int:
-        return max(self._warmup_length(steps), steps - round((self.cooldown or 1) * steps))
+        return max(self.warmup_length(steps), steps - round((self.cooldown or 1) * steps))
 
     def learning_rate(self, peak: float, steps: int, step: Array | int) -> Array:
         """The rate of the update that follows `step` earlier ones; the first is not zero."""
-        warmup, first = self._warmup_length(steps), self.decay_start(steps)
+        warmup, first = self.warmup_length(steps), self.decay_start(steps)
         length = max(steps - first, 1)
         decay = {
             "cosine": optax.cosine_decay_schedule(peak, length, self.final_rate),
