@@ -196,3 +196,10 @@ def test_a_mesh_that_does_not_divide_is_refused_before_compiling(
     assert re.search(message, output.err)
     assert not compiled
     assert not (tmp_path / "run").exists()
+
+
+def test_a_launch_records_the_precision_of_its_products(settings, rewound, command):
+    folder = rewound(4)
+    with jax.default_matmul_precision("highest"):
+        command("train", *settings, "--workdir", folder)
+    assert [launch["matmul_precision"] for launch in launches(folder)] == [None, "highest"]

@@ -242,6 +242,7 @@ def _describe_launch(step: int) -> dict[str, Any]:
         "processes": jax.process_count(),
         "versions": {"python": platform.python_version(), **{p: _version(p) for p in packages}},
         "compiler_flags": compiler_flags.in_force(),
+        "matmul_precision": jax.default_matmul_precision.value,
         "git_commit": _git_commit(),
     }
 
