@@ -17,8 +17,8 @@ if not os.environ.get("ORTHOATTN_TEST_DEVICE"):
         TPU_LOG_DIR="disabled",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
-    # The models are tiny, so compiling is nearly all of the time. These cut it to a third.
-    flags = "--xla_backend_optimization_level=0"
+    # The models are tiny, so they would spend nearly all of their time compiling without these.
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     if metadata.version("jaxlib").startswith("0.10."):
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
