@@ -148,7 +148,12 @@ def _trends(part: Results) -> list[str]:
         for fit in part["trends"]
     ]
     header = f"Power law of {_text(part['metrics'][0])}", "In", "Change as it doubles", "Exponent"
-    return [*markdown_table(header, rows), ""] if rows else []
+    if not rows:
+        return []
+    lines = [*markdown_table(header, rows), ""]
+    if part["seeds"] == 1:
+        lines += ["With one seed, a trend's interval comes from the scatter between runs.", ""]
+    return lines
 
 
 def _winners(part: Results) -> Iterator[str]:

@@ -131,6 +131,13 @@ def test_a_grid_gives_gaps_trends_equal_times_tables_and_figures(tmp_path, train
     assert not any("$" in tick for tick in ticks)
 
 
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_a_report_says_when_a_trends_interval_is_not_over_seeds(tmp_path, trained, seeds):
+    run(tmp_path, f"{GRID}seeds: {seeds}\n")
+    text = (tmp_path / "mine-small/report.md").read_text()
+    assert ("scatter between runs" in text) == (seeds == 1)
+
+
 def test_one_arm_may_train_longer_than_its_reference(tmp_path, trained):
     text = GRID.replace("[8, 16, 32]", "[8]").replace("{model.d_model: 32,", "{arm: learned,")
     results = run(tmp_path, text)
