@@ -12,15 +12,23 @@ parts:
     arms:
       learned: {winner: learned}
       frozen: {winner: frozen}
+      # The first learned arm of `recipe` at equal time, and the first at equal tokens.
+      learned, key mix: {winner: learned, model.qk_key_mix: 0.5}
+      learned, QK norm: {winner: learned, model.qk_norm: true}
     vary: {train.tokens: [3e6, 9e6, 10.5e6]}  # The last is for a step up to 1.16 times as fast.
-    skip: [{arm: learned, train.tokens: 10.5e6}]
+    skip:
+      - {arm: learned, train.tokens: 10.5e6}
+      - {arm: "learned, key mix", train.tokens: 10.5e6}
+      - {arm: "learned, QK norm", train.tokens: 9e6}
+      - {arm: "learned, QK norm", train.tokens: 10.5e6}
     branch: true
-    search_at: {arm: learned, train.tokens: 3e6}  # One rate for both, which favours the baseline.
+    search_at: {arm: learned, train.tokens: 3e6}  # One rate for all, which favours the baseline.
     rounds: 300
     metrics: [perplexity, step_seconds, flops, trained_qk_share, epochs]
     sizes:
       smoke: {only: [frozen], vary: {train.tokens: [256, 640]}, skip: [], search_at: {}, rounds: 3}
       full:
+        only: [learned, frozen]
         vary: {train.tokens: [3e6, 9e6, 11.5e6]}
         skip: []
         branch: false
@@ -42,6 +50,11 @@ claims:
     metric: trained_qk_share
     at_most: 0.25
   - {text: No token is repeated, part: equal time, arm: frozen @ 10.5e6, metric: epochs, at_most: 1}
+  - {<<: *within, text: Within 1% of QK norm at 3 million tokens, against: "learned, QK norm @ 3e6"}
+  - {<<: *within, text: Within 1% of the key mix at 3 million tokens, against: "learned, key mix @ 3e6"}
+  - &mixed {<<: *at_nine, text: Within 1% of the key mix at 9 million tokens, against: "learned, key mix @ 9e6"}
+  - {<<: *mixed, text: 2% lower than the key mix at equal time, equal_time: true, at_most: -0.02}
+  - {<<: *mixed, text: A step is 1.1 times as fast as the key mix's, metric: step_seconds, at_most: -0.091}
 sizes:
   smoke:
     winners: {frozen: {model.qk: shift, model.recipe: plain}}

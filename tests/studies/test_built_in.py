@@ -64,12 +64,13 @@ def test_a_study_on_other_runs_names_the_winners_of_the_headline(name):
     assert winners[0] == winners[1]
 
 
-def test_the_headline_has_the_frozen_winner_of_the_search_and_a_baseline_level_with_the_learned():
+def test_the_headline_has_both_winners_of_the_search_and_a_baseline_level_with_the_learned():
     stored = json.loads((ROOT / "docs/results/recipe/results.json").read_text())
     winners = stored["parts"]["recipe"]["winners"]
     searched = read_study("recipe", "small").parts["recipe"].arms
     headline = read_study("headline", "small").parts["equal time"].arms
     assert headline["frozen @ 3e6"] == searched[winners["frozen"]["arm"] + " @ 3e6"]
+    assert headline["learned, key mix @ 3e6"] == searched[winners["learned"]["arm"] + " @ 3e6"]
     scores = winners["learned"]["scores"]
     (own,) = (scores[x] for x in scores if searched[f"{x} @ 3e6"] == headline["learned @ 3e6"])
     assert own / min(scores.values()) - 1 < 0.0015  # The 0.1% that the docs state.
