@@ -5,13 +5,13 @@ import functools
 
 import jax
 import numpy as np
-from flax.traverse_util import flatten_dict
 
 import orthoattn
-from orthoattn.layers.recording import COLLECTION, MAX_LOGIT
+from orthoattn.layers.recording import COLLECTION
 from orthoattn.runs.by_position import token_losses
 from orthoattn.runs.evaluation import own_data
 from orthoattn.runs.run import Run, task_of
+from orthoattn.training.attention_logits import largest_of
 
 ROWS = 16
 
@@ -30,8 +30,7 @@ def in_capitalised_words(run: Run, tokens: np.ndarray) -> np.ndarray:
 
 def largest_logit(run: Run, tokens: np.ndarray) -> float:
     _, sown = run.model.apply(run.variables, tokens, mutable=COLLECTION)
-    found = [x for path, x in flatten_dict(sown).items() if path[-1].endswith(MAX_LOGIT)]
-    return float(max(jax.tree.leaves(found)))
+    return float(largest_of(sown))
 
 
 def measure(run: Run, split: str) -> dict[str, float]:

@@ -19,6 +19,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from orthoattn import sharding
 from orthoattn.config.variants import ATTENTIONS, BLOCKS, NETWORKS, POSITIONS
+from orthoattn.inference.packing import round_up
 from orthoattn.inference.sampling import decode_step
 from orthoattn.kernels import bfloat16
 from orthoattn.kernels.thin import tile
@@ -61,7 +62,7 @@ class Row:
         done = len(self.sampled) - (first_key is not None)
         kept = self.window if done <= 0 else math.ceil(self.window / 2)
         context = (self.prompt + self.sampled)[-kept:]
-        enough = min(max(_round_up(self.count), _LEAST_ROOM), self.window)
+        enough = min(max(round_up(self.count), _LEAST_ROOM), self.window)
         keys = jax.random.split(jax.random.fold_in(key, max(done, 0)), enough)
         draws = np.asarray(jax.random.key_data(keys))
         if first_key is not None and not self.sampled:
@@ -108,7 +109,7 @@ def decode(
     # A row whose window is full waits for the others, so that they all read their halves at once.
     while waiting := [i for i, row in enumerate(rows) if not row.ended]:
         chosen = waiting if padded else waiting[:1]
-        slots = np.resize(chosen, _round_up(len(chosen)))
+        slots = np.resize(chosen, round_up(len(chosen)))
         given = {name: np.asarray(x)[slots] for name, x in (inputs or {}).items()}
         live = dict(enumerate(rows[i] for i in chosen))
         size, logits, caches = _read(model, variables, list(live.values()), given, padded=padded)
@@ -166,22 +167,18 @@ def _with_tiles(model: Any, variables: Variables, batch: int) -> Variables:
     return {**variables, "tiles": unflatten_dict({k: v for k, v in tiles.items() if v})}
 
 
-def _round_up(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
 def _read(
     model: nn.Module, variables: Variables, rows: list[Row], inputs: Any, *, padded: bool
 ) -> tuple[int, Array, Any]:
     """Starts the rows' next windows; gives the cache's length, the next logits and the caches."""
     window, contexts = rows[0].window, [row.start_window() for row in rows]
     longest = max(map(len, contexts))
-    length = min(max(_round_up(longest), _SHORTEST_PROMPT), window) if padded else longest
-    tokens, segment_ids = np.zeros((2, _round_up(len(rows)), length), np.int32)
+    length = min(max(round_up(longest), _SHORTEST_PROMPT), window) if padded else longest
+    tokens, segment_ids = np.zeros((2, round_up(len(rows)), length), np.int32)
     for i, context in enumerate(contexts):
         tokens[i, -len(context) :], segment_ids[i, -len(context) :] = context, 1
-    room = min(max(_LEAST_ROOM, *(_round_up(row.count) for row in rows)), window)
-    size = max(length, room) + room if padded else min(_round_up(length + room), window)
+    room = min(max(_LEAST_ROOM, *(round_up(row.count) for row in rows)), window)
+    size = max(length, room) + room if padded else min(round_up(length + room), window)
     inputs = {**inputs, "segment_ids": segment_ids} if padded else inputs
     empty = {"cache": {"longest_row": LongestRow(min(size, window))}}
     logits, caches = _prefill(model, variables, empty, tokens, size, **inputs)

@@ -130,4 +130,5 @@ def _shared(a: Text, b: Text) -> int:
 
 
 def round_up(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+    """To a power of two, so that a few compiled programs serve all sizes."""
+    return 1 << max(size - 1, 0).bit_length()

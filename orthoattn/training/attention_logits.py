@@ -17,6 +17,13 @@ from orthoattn.training.step import Batch
 _TOKENS_A_DEVICE = 2048
 
 
+def largest_of(sown: Variables) -> jax.Array:
+    """Over all the layers, from what a pass with `mutable=COLLECTION` has sown."""
+    found = [x for path, x in flatten_dict(sown).items() if path[-1].endswith(MAX_LOGIT)]
+    require(found, "log.attention_logits needs a model with dot-product attention in a kernel")
+    return jnp.max(jnp.array(jax.tree.leaves(found)))
+
+
 def monitor(layout: Layout, local_batch: Batch, tokens_per_row: int) -> Any:
     """A function of the variables. No kernel holds the logits, so it makes a pass of its own.
 
@@ -31,9 +38,7 @@ def monitor(layout: Layout, local_batch: Batch, tokens_per_row: int) -> Any:
     def largest(variables: Variables, batch: Batch) -> jax.Array:
         some = {name: x[::stride] for name, x in batch.items()}
         _, sown = layout.model.apply(variables, some, method=layout.loss, mutable=COLLECTION)
-        found = [x for path, x in flatten_dict(sown).items() if path[-1].endswith(MAX_LOGIT)]
-        require(found, "log.attention_logits needs a model with dot-product attention in a kernel")
-        return jnp.max(jnp.array(jax.tree.leaves(found)))
+        return largest_of(sown)
 
     def measure(variables: Variables) -> dict[str, jax.Array]:
         with layout.in_force():
