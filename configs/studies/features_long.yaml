@@ -3,7 +3,7 @@ question: Does frozen attention keep up at a length of 1,024, overall and where 
 config: novels_small
 settings:  # A batch has as many tokens as at a length of 128, so the baseline keeps its best rate.
   data.seq_len: 1024
-  train: {batch_size: 2, tokens: 3e6}
+  train: {batch_size: 2, tokens: 9e6}
   optimizer.cooldown: 0.2
   eval.every: 0
   checkpoint.every: 500
@@ -14,7 +14,7 @@ arms:
 rates: [3e-3]
 seeds: 1
 split: test
-metrics: [perplexity, recall_perplexity]
+metrics: [perplexity, recall_perplexity, early_loss, late_loss, passkey_gain]
 claims:
   - &within {text: Within 1% overall, arm: features, against: learned, relative: true, at_most: 0.01}
   - {<<: *within, text: Within 5% on recall hits, metric: recall_perplexity, at_most: 0.05}

@@ -165,9 +165,7 @@ def test_a_built_in_study_has_the_method_of_its_stored_report(name, workdir):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [*LONG, "features", "features_search", "heads-novels", "stability-novels"]
-)
+@pytest.mark.parametrize("name", [*LONG, *(x for x in STORED if re.search("^features|-", x))])
 def test_the_kept_measures_give_a_stored_report_again(name, real_data, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "figures", lambda part, palette: {})
     monkeypatch.delattr(jobs, "train")
