@@ -1,6 +1,7 @@
 """The largest attention logit, whose growth is an early sign of instability."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from orthoattn.training.step import Batch
 _TOKENS_A_DEVICE = 2048
 
 
-def largest_of(sown: Variables) -> jax.Array:
+def largest_of(sown: Mapping[str, Any]) -> jax.Array:
     """Over all the layers, from what a pass with `mutable=COLLECTION` has sown."""
     found = [x for path, x in flatten_dict(sown).items() if path[-1].endswith(MAX_LOGIT)]
     require(found, "log.attention_logits needs a model with dot-product attention in a kernel")
