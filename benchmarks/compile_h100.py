@@ -23,9 +23,10 @@ from jax.experimental import topologies
 from orthoattn import kernels
 
 HEADS = 16
-OPTIONS = ("causal", "segments", "alibi", "window")
+OPTIONS = ("causal", "segments", "alibi", "window", "fused")
 # The warpgroups trade registers within this allowance; with fewer, they would wait for ever.
 REGISTERS = 168
+FUSED_ALIBI_SPILL = 16  # Bytes. With both options, heads of 128 are four registers short.
 
 
 @contextlib.contextmanager
@@ -52,7 +53,7 @@ def compile_for(device: jax.Device, length: int, size: int, options: tuple[str, 
                 window=512 if "window" in options else None,
                 segment_ids=ids if "segments" in options else None,
                 position_bias=kernels.ALiBi.for_heads(HEADS) if "alibi" in options else None,
-                backend="pallas_gpu",
+                backend="pallas_gpu_nondeterministic" if "fused" in options else "pallas_gpu",
             )
 
         out, pull = jax.vjp(attend, q, k, v)
@@ -67,14 +68,18 @@ def compile_for(device: jax.Device, length: int, size: int, options: tuple[str, 
 
 
 def check(device: jax.Device, length: int, size: int, options: tuple[str, ...]) -> bool:
-    """Prints one row of the table, and returns whether all three kernels are sound."""
+    """Prints one row of the table, and returns whether its kernels are sound."""
     with tempfile.TemporaryFile("w+") as log:
         with redirected_output(log.fileno()):
             temporary = compile_for(device, length, size, options)
         log.seek(0)
         text = log.read()
     sound, cells = True, []
+    allowed = FUSED_ALIBI_SPILL if {"fused", "alibi"} <= set(options) else 0
     for name in ("forward", "dq", "dkv"):
+        if name == "dq" and "fused" in options:
+            cells.append("-")
+            continue
         kernel = f"attention_{name}_"
         pattern = rf"properties for {kernel}.*?(\d+) bytes spill stores.*?Used (\d+) registers"
         found = re.search(pattern, text, re.DOTALL)
@@ -82,7 +87,7 @@ def check(device: jax.Device, length: int, size: int, options: tuple[str, ...]) 
             sys.exit(f"ptxas did not report on {name}:\n{text}")
         spilled, registers = map(int, found.groups())
         serialised = bool(re.search(f"serialized.*{kernel}", text))
-        sound &= registers == REGISTERS and not spilled and not serialised
+        sound &= registers == REGISTERS and spilled <= allowed and not serialised
         cells.append(f"{registers} / {spilled}" + " serialised" * serialised)
     label = ", ".join(options) or "none"
     print(f"| {size} | {label} | {' | '.join(cells)} | {temporary / 2**20:.2f} |")

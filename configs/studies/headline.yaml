@@ -33,6 +33,7 @@ parts:
         skip: []
         branch: false
         search_at: {train.tokens: 9e6}
+        rounds: 50
 claims:
   - &within
     text: Within 1% at 3 million tokens
@@ -69,4 +70,4 @@ sizes:
   small:
   full:
     rates: [1.5e-3, 3e-3, 6e-3]
-    settings: {model.d_model: 512, data.seq_len: 1024, train.batch_size: 8}
+    settings: {model.d_model: 512, model.dtype: bfloat16, data.seq_len: 1024, train.batch_size: 8}

@@ -22,7 +22,9 @@ from orthoattn.config.settings import (
 
 Sampling = Literal["sliced", "independent", "tied"]
 RandomWeights = Literal["orthogonal", "gaussian", "sparse"]
-Backend = Literal["auto", "reference", "xla", "pallas_tpu", "pallas_gpu", "cudnn"]
+Backend = Literal[
+    "auto", "reference", "xla", "pallas_tpu", "pallas_gpu", "pallas_gpu_nondeterministic", "cudnn"
+]
 Documents = Literal["file", "line", "paragraph"]
 Quoting = Literal["auto", "csv", "none"]
 Paths = Text | tuple[Text, ...]

@@ -18,7 +18,7 @@ from orthoattn import sharding
 from orthoattn.errors import UserError, require, suggestion
 from orthoattn.kernels.request import Backend, Request
 
-BACKENDS = ("reference", "xla", "pallas_tpu", "pallas_gpu", "cudnn")
+BACKENDS = ("reference", "xla", "pallas_tpu", "pallas_gpu", "pallas_gpu_nondeterministic", "cudnn")
 _INTERPRETABLE = ("pallas_tpu", "pallas_gpu")
 _PLAIN_JAX = ("reference", "xla")
 
@@ -113,7 +113,9 @@ def _choose(name: str, shard: Request, forward_mode: bool) -> Backend:
 
     if name == "auto":
         kind = shard.device_kind
-        name = "pallas_tpu" if "TPU" in kind else "cudnn" if "NVIDIA" in kind else "xla"
+        name = "pallas_tpu" if "TPU" in kind else "xla"
+        if "NVIDIA" in kind:
+            name = "cudnn" if refusal("pallas_gpu") else "pallas_gpu"
         if reason := refusal(name):
             warn_once(f"attention backend: xla, since {name} cannot serve this call: {reason}")
             name = "xla"

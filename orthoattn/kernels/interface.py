@@ -90,8 +90,9 @@ def attention(
       dropout_rng: The key for dropout.
       broadcast_dropout: Drop the same weights in every row of the batch and every head.
       deterministic: Drop nothing.
-      backend: `auto`, `reference`, `xla`, `pallas_tpu`, `pallas_gpu` or `cudnn`. A named backend
-        raises `ValueError` for what it cannot do, and `auto` warns and takes one that can.
+      backend: `auto`, `reference`, `xla`, `pallas_tpu`, `pallas_gpu`, `cudnn` or
+        `pallas_gpu_nondeterministic`. A named backend raises `ValueError` for what it cannot do,
+        and `auto` takes one that can, with a warning if that is no kernel.
       interpret: Run a Pallas kernel in its interpreter, on any device.
       is_causal: As `causal`, but with the first positions aligned, as in JAX and NNX.
       dtype: What to cast q, k and v to.

@@ -1,11 +1,11 @@
 import pytest
 
-from orthoattn.kernels import cudnn, dispatch
+from orthoattn.kernels import cudnn, dispatch, pallas_gpu
 
 
 @pytest.fixture
 def attach_gpu(monkeypatch):
-    """Answers the questions that JAX's cuDNN binding asks of the driver."""
+    """Answers the questions that JAX's cuDNN binding asks of the driver, and leaves it the work."""
 
     def attach(capability, cudnn_version=91000):
         answers = {
@@ -16,5 +16,6 @@ def attach_gpu(monkeypatch):
         for name, answer in answers.items():
             monkeypatch.setattr(cudnn.binding, name, answer)
 
+    monkeypatch.setattr(pallas_gpu, "refusal", lambda request: "this test is about cuDNN")
     dispatch.warn_once.cache_clear()
     return attach

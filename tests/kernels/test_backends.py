@@ -47,6 +47,7 @@ TARGETS = [
     target("pallas_tpu", "float32", marks=needs("tpu")),
     target("pallas_tpu", "bfloat16", marks=needs("tpu")),
     target("pallas_gpu", "bfloat16", lacks=("t5",), marks=needs("gpu")),
+    target("pallas_gpu_nondeterministic", "bfloat16", lacks=("t5",), marks=needs("gpu")),
     target("cudnn", "bfloat16", lacks=("t5", "alibi"), marks=needs("gpu")),
 ]
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from orthoattn.kernels import T5Bias, pallas_gpu
+from orthoattn.kernels import T5Bias, cudnn, dispatch, pallas_gpu
 from orthoattn.kernels.mask import Mask
 from orthoattn.kernels.pallas_gpu import schedule
 from orthoattn.kernels.request import Request
@@ -42,6 +42,28 @@ def test_refusal_names_what_the_kernel_cannot_do(monkeypatch, version, fields, r
 def test_every_hopper_is_accepted(monkeypatch, kind):
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     assert pallas_gpu.refusal(make_request(device_kind=kind)) is None
+
+
+@pytest.mark.parametrize(
+    ("version", "fields", "chosen"),
+    [
+        ((0, 11, 2), {}, "pallas_gpu"),
+        ((0, 10, 2), {}, "cudnn"),
+        ((0, 11, 2), {"dtype": jnp.float16}, "cudnn"),
+        ((0, 11, 2), {"device_kind": "NVIDIA A100-SXM4-80GB"}, "cudnn"),
+    ],
+)
+def test_auto_takes_it_where_it_can_and_else_cudnn_with_no_warning(
+    monkeypatch, caplog, version, fields, chosen
+):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    monkeypatch.setattr(cudnn, "refusal", lambda request: None)
+    for backend in (pallas_gpu, cudnn):
+        monkeypatch.setattr(backend, "attend", lambda request, name=backend.__name__: name)
+    dispatch.warn_once.cache_clear()
+    request = make_request(**fields)
+    assert dispatch.attend(request, "auto") == f"orthoattn.kernels.{chosen}"
+    assert not caplog.records
 
 
 @pytest.mark.parametrize(

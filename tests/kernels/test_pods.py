@@ -56,6 +56,16 @@ def test_a_pod_presets_step_lowers_for_a_tpu_with_both_kernels(preset, kind, dev
     assert f"mhlo.num_partitions = {devices} " in text
 
 
+@pytest.mark.hopper
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+def test_a_pod_presets_step_lowers_for_hopper_with_our_kernel():
+    used, traced = trace_train_step("ora_125m", H100, 8)
+    assert used == {"pallas_gpu"}
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "custom_call @mosaic_gpu" in text
+    assert "mhlo.num_partitions = 8 " in text
+
+
 def cudnn_calls(jaxpr):
     """Each call's pass and mask. The printed trace would show a shared part only once."""
     for equation in jaxpr.eqns:
@@ -69,7 +79,7 @@ def cudnn_calls(jaxpr):
 @pytest.mark.parametrize(
     ("preset", "devices"), [slow("ora_125m", 8), slow("ora_1b", 64), ("ora_7b", 64)]
 )
-def test_a_pod_preset_gets_cudnn_alone_on_gpus(
+def test_a_pod_preset_gets_cudnn_alone_where_our_kernel_cannot_run(
     attach_gpu, caplog, preset, devices, kind, capability
 ):
     attach_gpu(capability)

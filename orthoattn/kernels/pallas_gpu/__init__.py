@@ -4,9 +4,8 @@ A thread block owns 128 rows. One warpgroup streams tiles of the other side into
 TMA, and two take turns on the tensor cores, so that one's softmax overlaps the other's products.
 A few heads run at a time, longest blocks first, so that their tiles stay in the L2 cache.
 
-The backward pass takes seven products a tile. A fused one with five took a tenth less time, but its
-sums depend on timing, and the interpreter cannot run it. Nor can the interpreter check the waits
-for products, which it finishes at once: only hardware proves the synchronisation.
+The backward pass takes seven products a tile, or five if it is fused. The interpreter cannot check
+the waits for products, which it finishes at once: only hardware proves the synchronisation.
 
 This file imports on any JAX; the kernels load on first use.
 """
@@ -40,10 +39,10 @@ def refusal(request: Request) -> str | None:
     return request.array_refusal() or _platform_refusal(request)
 
 
-def attend(request: Request) -> Float[Array, "batch q_length heads size"]:
+def attend(request: Request, fused: bool = False) -> Float[Array, "batch q_length heads size"]:
     from orthoattn.kernels.pallas_gpu.flash import flash_attention
 
-    return flash_attention(request)
+    return flash_attention(request, fused)
 
 
 def _platform_refusal(request: Request) -> str | None:

@@ -2,11 +2,13 @@
 
 With P the weights, dP = dO Vᵀ and delta = rowsum(O dO), the logits' gradient is
 dS = P (dP - delta). Then dQ = scale dS K, dK = scale dSᵀ Q and dV = Pᵀ dO. Both kernels recompute
-dS, so that each gradient has one writer: no atomics, and the same bits on every run.
+dS, so that each gradient has one writer: no atomics, and the same bits on every run. A fused
+problem runs the second kernel alone, which then adds up dQ as `fused.py` describes.
 """
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -14,6 +16,7 @@ from jaxtyping import Array, Float
 
 from orthoattn.kernels.pallas_gpu import pipeline
 from orthoattn.kernels.pallas_gpu.forward import load_for_queries, query_block
+from orthoattn.kernels.pallas_gpu.fused import Exchange
 from orthoattn.kernels.pallas_gpu.pipeline import ROWS, WORKERS, Place, Ref, Ring, plgpu
 from orthoattn.kernels.pallas_gpu.schedule import BLOCK
 from orthoattn.kernels.pallas_gpu.scores import Problem, Span, Tile
@@ -38,6 +41,25 @@ def backward(
     inputs = {**queries, **keys, "v": v, "slopes": problem.slopes}
     # Tiles are as large as registers allow beside the accumulators.
     key_tile, query_tile = 128 if problem.slopes is None else 64, 64
+
+    def launch_keys(slots: int, *scratch: Exchange, **sums: Ref) -> list[Array]:
+        return pipeline.launch(
+            functools.partial(_key_kernel, problem),
+            {**inputs, **sums, "spans": problem.spans(q, k, query_tile, of_keys=True)},
+            [k, v],
+            [
+                Ring.of(WORKERS, ROWS, {**keys, "v": v}),
+                Ring.of(slots, query_tile, queries),
+                *scratch,
+            ],
+            name="attention_dkv",
+            interpret=problem.interpret,
+        )
+
+    if problem.fused:
+        dq_ref = jax.new_ref(jnp.zeros(q.shape, jnp.float32))
+        dk, dv = launch_keys(_STREAMED_ROWS // q.shape[-1], Exchange.of(q.dtype), dq=dq_ref)
+        return (jax.freeze(dq_ref) * problem.scale).astype(q.dtype), dk, dv
     (dq,) = pipeline.launch(
         functools.partial(_query_kernel, problem),
         {**inputs, "spans": problem.spans(q, k, key_tile)},
@@ -50,17 +72,7 @@ def backward(
         name="attention_dq",
         interpret=problem.interpret,
     )
-    dk, dv = pipeline.launch(
-        functools.partial(_key_kernel, problem),
-        {**inputs, "spans": problem.spans(q, k, query_tile, of_keys=True)},
-        [k, v],
-        [
-            Ring.of(WORKERS, ROWS, {**keys, "v": v}),
-            Ring.of(_STREAMED_ROWS // query_tile, query_tile, queries),
-        ],
-        name="attention_dkv",
-        interpret=problem.interpret,
-    )
+    dk, dv = launch_keys(_STREAMED_ROWS // query_tile)
     return dq, dk, dv
 
 
@@ -133,6 +145,7 @@ def _key_kernel(
     dv_ref: Ref,
     keys: Ring,
     queries: Ring,
+    exchange: Exchange | None = None,
 ) -> None:
     batch, kv_head, block = place
     span = Span.read(inputs["spans"], batch, block)
@@ -154,6 +167,8 @@ def _key_kernel(
     def work(worker: Array) -> None:
         first_key = block * BLOCK + worker * ROWS
         own = keys.wait(worker)
+        if exchange:
+            keys.wait(1 - worker)
 
         def advance(step: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             head, index = locate(step)
@@ -168,6 +183,8 @@ def _key_kernel(
                 span.needs_mask(index),
             )
             weights, d_scores = _recompute(tile)
+            if exchange:
+                exchange.offer(step, worker, d_scores)
 
             def products(refs: tuple[Ref, Ref]) -> None:
                 plgpu.wgmma(refs[0], d_scores, tile.queries["q"])
@@ -175,10 +192,15 @@ def _key_kernel(
 
             dk, dv = pl.run_state(products)(tuple(map(plgpu.ACC.init, sums)))
             queries.release(step)
+            if exchange:
+                at = (batch, head, index * queries.rows)
+                exchange.add_to(inputs["dq"], at, step, worker, keys)
             return dk, dv
 
         zeros = pipeline.zeros(dk_ref.shape[-1])
         dk, dv = lax.fori_loop(0, span.tiles * group, advance, (zeros, zeros))
+        if exchange:
+            exchange.finish(span.tiles * group)
         pipeline.store(
             (batch, kv_head, first_key),
             (dk * problem.scale, own["k"], dk_ref),

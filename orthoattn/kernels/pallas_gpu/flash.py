@@ -15,8 +15,8 @@ from orthoattn.kernels.request import Request
 _SWIZZLE = 64  # The elements in a 128-byte row of shared memory.
 
 
-@jax.jit  # So that a model's layers share one trace of the kernels.
-def flash_attention(request: Request) -> Float[Array, "batch q_length heads size"]:
+@jax.jit(static_argnames="fused")  # So that a model's layers share one trace of the kernels.
+def flash_attention(request: Request, fused: bool) -> Float[Array, "batch q_length heads size"]:
     q, k, v, scale = request.q, request.k, request.v, request.scale
     q_length, kv_length, size = q.shape[1], k.shape[1], q.shape[3]
     if scale <= 0:  # The kernels take maxima and mask before they scale.
@@ -35,6 +35,7 @@ def flash_attention(request: Request) -> Float[Array, "batch q_length heads size
         window=request.mask.window,
         offset=kv_length - q_length,
         interpret=request.interpret,
+        fused=fused,
     )
     q, k, v = (_pad(x, 1, BLOCK, 1, _SWIZZLE) for x in (q, k, v))
     return _attend(q, k, v, problem)[:, :q_length, :, :size]

@@ -57,7 +57,7 @@ class Ring(NamedTuple):
         slot = self._slot(step)
         pl.when(step >= self._slots)(lambda: plgpu.barrier_wait(self.free.at[slot]))
         for name, buffer in self.buffers.items():
-            source = _window(sources[name], at, self.rows)
+            source = window(sources[name], at, self.rows)
             plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.full.at[slot])
 
     def wait(self, step: Index) -> dict[str, Ref]:
@@ -131,7 +131,7 @@ def store(at: tuple[Index, Index, Index], *results: tuple[Array, Ref, Ref]) -> N
         buffer[...] = value.astype(buffer.dtype)
     plgpu.commit_smem()
     for _, buffer, destination in results:
-        plgpu.copy_smem_to_gmem(buffer, _window(destination, at, ROWS))
+        plgpu.copy_smem_to_gmem(buffer, window(destination, at, ROWS))
     plgpu.wait_smem_to_gmem(0)
 
 
@@ -188,11 +188,16 @@ def zeros(columns: int) -> Array:
 def _buffer(slots: int, rows: int, x: Array) -> Any:
     if x.ndim < 4:
         return plgpu.SMEM((slots, rows), x.dtype)
-    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
-    return plgpu.SMEM((slots, rows, x.shape[-1]), x.dtype, transforms=swizzled)
+    return swizzled((slots, rows, x.shape[-1]), x.dtype)
 
 
-def _window(ref: Ref, at: tuple[Index, Index, Index], rows: int) -> Ref:
+def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+    """The scratch type of matrices in the layout that wgmma reads."""
+    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
+
+
+def window(ref: Ref, at: tuple[Index, Index, Index], rows: int) -> Ref:
     batch, head, first = at
     positions = pl.ds(first, rows)
     match len(ref.shape):

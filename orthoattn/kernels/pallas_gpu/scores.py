@@ -26,6 +26,7 @@ class Problem:
     window: int | None = dataclasses.field(metadata={"static": True})  # Only if causal.
     offset: int = dataclasses.field(metadata={"static": True})  # The first query's position.
     interpret: bool = dataclasses.field(metadata={"static": True})
+    fused: bool = dataclasses.field(metadata={"static": True})  # One backward kernel, not two.
 
     @property
     def gain(self) -> float:
