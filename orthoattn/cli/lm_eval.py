@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--system-instruction", metavar="TEXT", help="what comes before a prompt")
     parser.add_argument(
-        "--batch-tokens", type=int, default=1024, metavar="N", help="on a device; 1024 by default"
+        "--batch-tokens", type=int, metavar="N", help="on a device; 8192 on a GPU, else 1024"
     )
     parser.add_argument("--output", metavar="FILE", help="also write all results, with each answer")
     add_json(parser)

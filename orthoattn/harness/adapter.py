@@ -28,7 +28,7 @@ _NEUTRAL = {
 class HarnessModel(LM):
     """A run as the `model` of `lm_eval.simple_evaluate`. `batch_tokens` is that of `score`."""
 
-    def __init__(self, run: Run, *, batch_tokens: int = 1024) -> None:
+    def __init__(self, run: Run, *, batch_tokens: int | None = None) -> None:
         super().__init__()
         scoring_tokenizer(run)  # Another kind of run is refused before any data is fetched.
         self.run, self.batch_tokens, self._template = run, batch_tokens, chat_template(run)

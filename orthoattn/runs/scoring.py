@@ -18,11 +18,10 @@ from orthoattn.runs.reporting import console
 from orthoattn.runs.run import Run
 
 _log = logging.getLogger(__name__)
-_BATCH_TOKENS = 1024
 
 
 def score(
-    run: Run, pairs: Iterable[tuple[str, str]], *, batch_tokens: int = _BATCH_TOKENS
+    run: Run, pairs: Iterable[tuple[str, str]], *, batch_tokens: int | None = None
 ) -> list[tuple[float, bool]]:
     """Each continuation's log-likelihood in nats, and whether greedy decoding would write it.
 
@@ -31,9 +30,8 @@ def score(
     Args:
       run: A language model.
       pairs: `(context, continuation)`. With an empty context, the continuation begins a document.
-      batch_tokens: How many tokens a device reads at once.
+      batch_tokens: How many tokens a device reads at once; by default 8,192 on a GPU, else 1,024.
     """
-    require(batch_tokens > 0, f"batch_tokens must be positive, not {batch_tokens}")
     tokenizer, size = scoring_tokenizer(run), context_length(run)
     encoded = [encode_pair(tokenizer, pair) for pair in pairs]
     if cut := sum(len(context) > 1 and len(context + rest) > size + 1 for context, rest in encoded):
@@ -49,9 +47,12 @@ def score(
 
 
 def log_likelihoods(
-    run: Run, requests: Sequence[Window], max_length: int, batch_tokens: int = _BATCH_TOKENS
+    run: Run, requests: Sequence[Window], max_length: int, batch_tokens: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """`score_windows` on the run's mesh, with a progress bar."""
+    if batch_tokens is None:
+        batch_tokens = 8192 if jax.default_backend() == "gpu" else 1024
+    require(batch_tokens > 0, f"batch_tokens must be positive, not {batch_tokens}")
     screen = console.console()
     bar = Progress(console=screen, transient=True, disable=not screen.is_terminal)
     with jax.set_mesh(sharding.make_mesh(run.config.mesh)), bar:

@@ -14,6 +14,7 @@ import orthoattn
 from orthoattn import UserError
 from orthoattn.cli import main
 from orthoattn.data import load_tokenizer
+from orthoattn.inference import scoring
 from tests.support import TINY, write_text
 
 LENGTH = 16  # TINY's data.seq_len; a token is a byte.
@@ -79,6 +80,19 @@ def test_packed_texts_score_as_they_do_alone(run, caplog):
 )
 def test_other_networks_and_meshes_score_alike(tmp_path, settings):
     check_packed_texts(trained(tmp_path, *settings))
+
+
+def test_a_gpus_larger_batches_give_the_same_scores(run, monkeypatch):
+    sizes, packer = [], scoring.Packer
+    monkeypatch.setattr(
+        scoring, "Packer", lambda **x: sizes.append(x["batch_tokens"]) or packer(**x)
+    )
+    pairs = [("the cat", " sat"), ("", "a mat")]
+    small = orthoattn.score(run, pairs)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    np.testing.assert_allclose(orthoattn.score(run, pairs), small, rtol=1e-5)
+    orthoattn.score(run, pairs, batch_tokens=1024)
+    assert sizes == [1024, 8192, 1024]
 
 
 def test_evaluating_other_weights_compiles_nothing_and_scores_them(run, caplog):
