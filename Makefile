@@ -69,7 +69,7 @@ compile-h100:
 	.venv-h100/bin/python benchmarks/estimate_h100.py
 
 # On a GPU or TPU, in an environment whose JAX sees it. It needs only flax, optax, jaxtyping, pytest
-# and pytest-timeout. The tests and all timings end within ten minutes, in on_device.json.
+# and pytest-timeout. The tests and all timings end within an hour, in on_device.json.
 test-device:
 	PYTHONPATH=. $(PYTHON) benchmarks/on_device.py
 

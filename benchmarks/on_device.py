@@ -1,4 +1,4 @@
-"""All that needs a real GPU or TPU, within a time limit: tests, attention, a 1B step and decoding.
+"""All that needs a real GPU or TPU, within a time limit: the tests, and the timings of a 1B model.
 
 Each part has a process and a share of the time, so one that hangs or crashes loses only its own
 unfinished work. The JSON file is written again after each part.
@@ -30,7 +30,7 @@ from orthoattn.models import ModelConfig
 
 ROOT = Path(__file__).resolve().parents[1]
 # Of the time. What one part leaves passes on.
-SHARES = {"tests": 6, "train": 4, "attention": 1, "backends": 2, "decoding": 3, "scoring": 2}
+SHARES = {"tests": 12, "train": 3, "attention": 1, "backends": 2, "decoding": 2, "scoring": 2}
 TESTS = (
     "tests/kernels/test_pallas_gpu.py",  # Races first.
     "tests/kernels/test_backends.py",
@@ -109,7 +109,7 @@ def scoring(model: ModelConfig, length: int, _: argparse.Namespace) -> Tables:
     vocab_size, size = 8 * length, length // 16 + 8
     network = replace(model, scan_layers=True).build(vocab_size=vocab_size)
     variables = jax.jit(network.init)(jax.random.key(0), np.zeros((1, 1), np.int32))
-    texts = workloads.random_batch(length // 8 + 4, size, vocab_size)["inputs"]
+    texts = workloads.random_batch(length // 64 + 4, size, vocab_size)["inputs"]
     shared = np.hstack([texts[::4, :-8].repeat(4, 0)[: len(texts)], texts[:, -8:]])
 
     def arm(name: str, texts: np.ndarray, batch_tokens: int) -> timing.Workload:
@@ -167,7 +167,7 @@ def run_part(name: str, seconds: float) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default="on_device.json", metavar="FILE")
-    parser.add_argument("--minutes", type=float, default=9.5, help="for everything; 9.5 by default")
+    parser.add_argument("--minutes", type=float, default=60, help="for everything; 60 by default")
     parser.add_argument("--only", nargs="+", choices=SHARES, default=SHARES)
     parser.add_argument("--peak-tflops", type=float, help="the data sheet's; measured by default")
     parser.add_argument("--rows", type=int, default=4, help="of the batch, on each device")

@@ -1,8 +1,8 @@
 """A thread block of one loading and two computing warpgroups, and the rings between them.
 
 A hardware barrier remembers only the parity of its phase, so no barrier may complete twice
-before all of its waiters have seen the first completion. `Ring` and `Turns` each say why that
-holds for theirs, and the kernels use no other barrier.
+before all of its waiters have seen the first completion. `Ring`, `Turns` and `fused.Exchange`
+each say why that holds for theirs, and the kernels use no other barrier.
 """
 
 from collections.abc import Callable
