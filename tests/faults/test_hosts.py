@@ -22,7 +22,8 @@ SPY = """
 from orthoattn.data.batches import TrainBatches
 def spy(self, read=TrainBatches.__next__):
     batch = read(self)
-    print("rows", batch["inputs"].tolist(), file=sys.stderr)
+    # In one write, or the thread that reports progress can cut into the line.
+    os.write(2, f"\\nrows {batch['inputs'].tolist()}\\n".encode())
     return batch
 TrainBatches.__next__ = spy
 sys.addaudithook(
