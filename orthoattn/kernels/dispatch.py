@@ -7,7 +7,7 @@ import functools
 import importlib
 import logging
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import jax
 from jax.interpreters.ad import JVPTracer
@@ -15,10 +15,11 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from orthoattn import sharding
+from orthoattn.config import keys
 from orthoattn.errors import UserError, require, suggestion
 from orthoattn.kernels.request import Backend, Request
 
-BACKENDS = ("reference", "xla", "pallas_tpu", "pallas_gpu", "pallas_gpu_nondeterministic", "cudnn")
+BACKENDS = tuple(name for name in get_args(keys.Backend) if name != "auto")
 _INTERPRETABLE = ("pallas_tpu", "pallas_gpu")
 _PLAIN_JAX = ("reference", "xla")
 

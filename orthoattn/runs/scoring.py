@@ -32,6 +32,10 @@ def score(
       pairs: `(context, continuation)`. With an empty context, the continuation begins a document.
       batch_tokens: How many tokens a device reads at once; by default 8,192 on a GPU, else 1,024.
     """
+    require(
+        batch_tokens is None or batch_tokens > 0,
+        f"batch_tokens must be positive, not {batch_tokens}",
+    )
     tokenizer, size = scoring_tokenizer(run), context_length(run)
     encoded = [encode_pair(tokenizer, pair) for pair in pairs]
     if cut := sum(len(context) > 1 and len(context + rest) > size + 1 for context, rest in encoded):
@@ -52,7 +56,6 @@ def log_likelihoods(
     """`score_windows` on the run's mesh, with a progress bar."""
     if batch_tokens is None:
         batch_tokens = 8192 if jax.default_backend() == "gpu" else 1024
-    require(batch_tokens > 0, f"batch_tokens must be positive, not {batch_tokens}")
     screen = console.console()
     bar = Progress(console=screen, transient=True, disable=not screen.is_terminal)
     with jax.set_mesh(sharding.make_mesh(run.config.mesh)), bar:

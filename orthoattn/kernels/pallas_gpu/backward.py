@@ -58,6 +58,7 @@ def backward(
 
     if problem.fused:
         dq_ref = jax.new_ref(jnp.zeros(q.shape, jnp.float32))
+        # Heads of 128 get two slots, which leaves shared memory for the exchange.
         dk, dv = launch_keys(_STREAMED_ROWS // q.shape[-1], Exchange.of(q.dtype), dq=dq_ref)
         return (jax.freeze(dq_ref) * problem.scale).astype(q.dtype), dk, dv
     (dq,) = pipeline.launch(
